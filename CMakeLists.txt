@@ -1,0 +1,50 @@
+cmake_minimum_required(VERSION 3.25)
+project(jaxsparse LANGUAGES CXX)
+
+option(JAXSPARSE_WERROR "Treat compiler warnings as errors" OFF)
+option(JAXSPARSE_CUDA "Build the CUDA module when nvcc is found" ON)
+option(JAXSPARSE_EMULATOR "Build the CUDA emulator that the tests use" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/lib)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+             OPTIONAL_COMPONENTS Development.SABIModule)
+
+function(ask_python variable code)
+  execute_process(COMMAND ${Python_EXECUTABLE} -c "${code}" OUTPUT_VARIABLE answer
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} ${answer} PARENT_SCOPE)
+endfunction()
+ask_python(nanobind_ROOT "import nanobind; print(nanobind.cmake_dir())")
+ask_python(JAXLIB_DIR "import jaxlib; print(jaxlib.__path__[0])")
+ask_python(JAXLIB_VERSION "import jaxlib.version as v; print(v.__version__)")
+find_package(nanobind CONFIG REQUIRED)
+
+# No fast-math anywhere: results must not depend on the compiler's choice of order.
+add_library(jaxsparse_flags INTERFACE)
+target_include_directories(jaxsparse_flags INTERFACE ${PROJECT_SOURCE_DIR}/xla_ffi)
+target_include_directories(jaxsparse_flags SYSTEM INTERFACE ${JAXLIB_DIR}/include)
+target_compile_definitions(jaxsparse_flags INTERFACE JAXSPARSE_JAXLIB="${JAXLIB_VERSION}")
+target_compile_options(jaxsparse_flags INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;$<$<BOOL:${JAXSPARSE_WERROR}>:-Werror>>")
+
+add_library(jaxsparse_common STATIC xla_ffi/common/decode.cc xla_ffi/common/fault.cc)
+target_link_libraries(jaxsparse_common PUBLIC jaxsparse_flags)
+
+# The modules install beside the package, so that a checkout on sys.path does not hide them.
+function(jaxsparse_module name)
+  nanobind_add_module(${name} STABLE_ABI NB_SUPPRESS_WARNINGS ${ARGN})
+  target_link_libraries(${name} PRIVATE jaxsparse_common)
+endfunction()
+
+add_subdirectory(xla_ffi/cpu)
+if(JAXSPARSE_CUDA)
+  add_subdirectory(xla_ffi/cuda)
+endif()
+if(JAXSPARSE_EMULATOR)
+  add_subdirectory(tests/emulator)
+endif()

@@ -1,0 +1,1 @@
+"""Sparse convolution on voxels and point clouds for JAX."""

@@ -1,0 +1,30 @@
+"""One signature, two implementations: ``xla`` in plain JAX, and ``native`` through the FFI."""
+
+import functools
+import warnings
+from collections.abc import Callable
+
+from jax import Array
+
+from jaxsparse.backends import native, xla
+
+# Backend, then lowering platform. The tests add the CUDA emulator here.
+LIBRARIES: dict[str, dict[str, native.Library]] = {
+    "native": {"cpu": native.CPU, "cuda": native.CUDA},
+    "xla": {},
+}
+
+
+def implementation(op: str, backend: str, platform: str) -> Callable[..., tuple[Array, ...]]:
+    """The function that computes ``op``. It warns when plain JAX stands in for a missing module."""
+    library = LIBRARIES[backend].get(platform)
+    if library and library.module:
+        return functools.partial(library.call, op)
+    if library:
+        warnings.warn(
+            f"jaxsparse has no native {platform} kernels, and runs in plain JAX, which is much "
+            f"slower: {library.problem} To choose plain JAX, use jaxsparse.options(backend='xla').",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return getattr(xla, op)

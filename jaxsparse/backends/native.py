@@ -1,0 +1,85 @@
+"""The compiled kernels: loading their modules, and the one ``ffi_call`` site."""
+
+import dataclasses
+import importlib
+import re
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import jax
+import jaxlib.version
+import numpy as np
+from jax import Array
+
+from jaxsparse.backends import cuda_scratch
+from jaxsparse.backends.signatures import RESULTS
+
+# Keywords that a handler reads off the shapes of its results.
+_IMPLIED = frozenset({"capacity", "reverse", "taps", "groups", "residual"})
+
+
+def _release(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)[:3]]
+
+
+def _attribute(value: Any) -> Any:
+    return value if isinstance(value, bool | str) else np.asarray(value, np.int64)[()]
+
+
+@dataclasses.dataclass
+class Library:
+    """One compiled module, which offers ``handlers()`` and the ``jaxlib`` it was built against."""
+
+    module_name: str
+    platform: str  # as XLA's FFI registry spells it
+    remedy: str
+    scratch_bytes: Callable[..., int] | None = None  # of an extra, last result
+    prefix: str = "jaxsparse"
+    module: ModuleType | None = None
+    problem: str | None = None  # why `module` is None
+
+    def target(self, op: str) -> str:
+        """The FFI target of ``op``. Exported programs hold these names."""
+        return f"{self.prefix}_{op}_v1"
+
+    def load(self) -> "Library":
+        """Imports the module and registers its handlers, or records why it could not."""
+        try:
+            module = importlib.import_module(self.module_name)
+        except ImportError as error:
+            self.problem = f"{error}. {self.remedy}"
+            return self
+        # Handlers built against newer headers can stop the whole backend from starting.
+        if _release(module.jaxlib) > _release(jaxlib.version.__version__):
+            self.problem = (
+                f"{self.module_name} was built against jaxlib {module.jaxlib}, but "
+                f"{jaxlib.version.__version__} is installed. Upgrade jaxlib, or reinstall jaxsparse."
+            )
+            return self
+        for op, handler in module.handlers().items():
+            jax.ffi.register_ffi_target(self.target(op), handler, platform=self.platform)
+        self.module = module
+        return self
+
+    def call(self, op: str, *operands: Array, **static: Any) -> tuple[Array, ...]:
+        """Runs ``op``, with the signature of its namesake in ``xla``."""
+        results = RESULTS[op](*operands, **static)
+        specs = list(results)
+        if self.scratch_bytes:
+            size = self.scratch_bytes(op, *operands, **static)
+            specs.append(jax.ShapeDtypeStruct((size,), np.uint8))
+        attributes = {name: _attribute(v) for name, v in static.items() if name not in _IMPLIED}
+        outputs = jax.ffi.ffi_call(self.target(op), specs)(*operands, **attributes)
+        return tuple(outputs[: len(results)])
+
+
+CPU = Library(
+    "_jaxsparse_cpu", "cpu", "Install jaxsparse with pip, which compiles it (needs a C++ compiler)."
+).load()
+CUDA = Library(
+    "_jaxsparse_cuda",
+    "CUDA",
+    "Put nvcc on PATH and reinstall jaxsparse: the CUDA module is built when nvcc is found.",
+    cuda_scratch.scratch_bytes,
+).load()
