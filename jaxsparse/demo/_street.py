@@ -14,7 +14,7 @@ _REFLECTANCE = np.array([0.2, 0.3, 0.4, 0.35, 0.35, 0.25, 0.4, 0.35, 0.25])
 
 _SENSOR_HEIGHT = 1.8
 _RANGE = 60.0
-_ELEVATIONS = np.radians([-24.0, 6.0])
+_LOWEST_BEAM, _HIGHEST_BEAM = -24.0, 6.0  # in degrees
 
 _Triple = tuple[float, float, float]
 
@@ -107,7 +107,7 @@ def synthetic_street(seed: int = 0, rays: int = 131_072) -> PointCloud:
 
     beams = max(1, round((rays / 32) ** 0.5))
     azimuth = np.linspace(-np.pi, np.pi, rays // beams, endpoint=False)[:, None]
-    elevation = np.linspace(*_ELEVATIONS, beams)
+    elevation = np.radians(np.linspace(_LOWEST_BEAM, _HIGHEST_BEAM, beams))
     across, up = np.cos(elevation), np.sin(elevation)
     directions = np.stack(
         np.broadcast_arrays(across * np.cos(azimuth), across * np.sin(azimuth), up), -1

@@ -1,0 +1,80 @@
+"""NumPy's ``.npy`` and ``.npz``. Nothing is unpickled, and no header is taken at its word."""
+
+import io
+import math
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from jaxsparse.io._cloud import AXES, PointCloud, column_names, from_columns, truncated
+from jaxsparse.io._records import Columns
+
+_POINT_KEYS = ("points", "xyz", "coords", "coord", "pos", "positions", "vertices")
+_WIDEST = 256
+
+
+def read_npy(path: Path, columns: Sequence[str] | None) -> PointCloud:
+    return from_columns(_split(_parse(path.read_bytes()), columns))
+
+
+def read_npz(path: Path, columns: Sequence[str] | None) -> PointCloud:
+    data = io.BytesIO(path.read_bytes())
+    try:
+        with zipfile.ZipFile(data) as archive:
+            members = {name: archive.read(name) for name in archive.namelist()}
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError) as error:
+        raise ValueError(f"it is truncated, or is not an .npz archive ({error})") from error
+    arrays = {name[:-4].lower(): _parse(v) for name, v in members.items() if name.endswith(".npy")}
+
+    keys = [key for key in _POINT_KEYS if key in arrays]
+    if not keys and set(AXES) <= set(arrays):
+        found = [(axis, np.atleast_1d(arrays.pop(axis))) for axis in AXES]
+        grid = found[0][1].shape
+        if any(values.shape != grid for _, values in found):
+            raise ValueError("x, y and z have different shapes")
+        found = [(axis, values.ravel()) for axis, values in found]
+    elif keys or len(arrays) == 1:
+        table = arrays.pop(keys[0] if keys else next(iter(arrays)))
+        found, grid = _split(table, columns), table.shape[: None if table.dtype.names else -1]
+    else:
+        raise ValueError(f"none of its arrays {list(arrays)} is named 'points', or x, y and z")
+    for name, values in arrays.items():
+        if values.shape[: len(grid)] == grid:  # the others, such as a pose, are not per point
+            found.append((name, values.reshape(math.prod(grid), *values.shape[len(grid) :])))
+    return from_columns(found)
+
+
+def _parse(data: bytes) -> np.ndarray:
+    file, npy = io.BytesIO(data), np.lib.format
+    try:
+        is_first = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        shape, fortran_order, dtype = read_header(file)
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+        raise ValueError(f"it is truncated, or is not a NumPy array ({error})") from error
+    if dtype.hasobject:
+        raise ValueError("it holds pickled objects, which are never loaded; save plain arrays")
+    count, held = math.prod(shape), len(data) - file.tell()
+    if min(shape, default=0) < 0 or count * max(1, dtype.itemsize) > held:
+        raise truncated(f"an array of shape {list(shape)}", f"{held:,} bytes")
+    values = np.frombuffer(data, dtype, count, file.tell())
+    return values.reshape(shape, order="F" if fortran_order else "C")
+
+
+def _split(array: np.ndarray, columns: Sequence[str] | None) -> Columns:
+    if array.dtype.names:
+        names = column_names(columns or array.dtype.names, len(array.dtype.names))
+        return [
+            (new, array.ravel()[old]) for new, old in zip(names, array.dtype.names, strict=True)
+        ]
+    if array.ndim not in (2, 3) or not 3 <= array.shape[-1] <= _WIDEST:
+        raise ValueError(
+            f"the array has shape {list(array.shape)}, but must have a row for each point and "
+            f"3 to {_WIDEST} columns; transpose it if its points are columns"
+        )
+    table = array.reshape(-1, array.shape[-1])
+    return list(zip(column_names(columns, table.shape[1]), table.T, strict=True))

@@ -1,0 +1,135 @@
+"""Chooses a reader or a writer by a file's name, and puts that name in every error."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxsparse.io import _arrays, _las, _pcd, _ply, _sweep, _text
+from jaxsparse.io._cloud import AXES, PointCloud
+
+_SELF_DESCRIBING = {".ply": _ply.read, ".pcd": _pcd.read, ".las": _las.read, ".laz": _las.read}
+_BARE_TABLES = {".bin": _sweep.read, ".npy": _arrays.read_npy, ".npz": _arrays.read_npz}
+_TEXT = (".xyz", ".pts", ".txt", ".csv", ".tsv", ".asc")
+WRITABLE = (".ply", ".las", ".laz")
+
+
+def read_points(
+    path: str | os.PathLike[str],
+    *,
+    columns: Sequence[str] | None = None,
+    decimal: Literal[".", ","] | None = None,
+) -> PointCloud:
+    """Reads a point file, in the format that its extension names.
+
+    Args:
+        path: a PLY, PCD, LAS or LAZ file, a KITTI or nuScenes ``.bin`` (with its ``.label``, if
+            there is one), an ``.npy`` or ``.npz``, or XYZ, PTS, TXT, CSV, TSV or ASC text.
+        columns: a name for every column of a ``.bin``, an array or a text file, x, y and z among
+            them. Needed only where the file does not tell; it overrides a text file's header.
+        decimal: a text file's decimal mark. Needed only where ``1,234`` could mean either.
+
+    Returns:
+        Every point in the file's order, those that are not finite too.
+
+    Raises:
+        ValueError: if the file is truncated, contradicts itself or is ambiguous.
+    """
+    path = Path(path)
+    suffix = path.suffix.lower()
+    if isinstance(columns, str):
+        columns = columns.replace(",", " ").split()
+    path.stat()  # a missing file is that, whatever its name
+    with _naming("read", path):
+        if suffix in _TEXT:
+            return _text.read(path, columns, decimal)
+        if decimal is not None:
+            raise ValueError("decimal= is for text files only; leave it out")
+        if suffix in _BARE_TABLES:
+            return _BARE_TABLES[suffix](path, columns)
+        if suffix not in _SELF_DESCRIBING:
+            known = " ".join([*_SELF_DESCRIBING, *_BARE_TABLES, *_TEXT])
+            raise ValueError(f"the extension is {suffix!r}, and must be one of {known}")
+        if columns is not None:
+            raise ValueError("this format names its own fields; leave columns= out")
+        return _SELF_DESCRIBING[suffix](path)
+
+
+def write_points(
+    path: str | os.PathLike[str],
+    points: PointCloud | ArrayLike,
+    fields: Mapping[str, ArrayLike] | None = None,
+) -> None:
+    """Writes a binary PLY, a LAS or a LAZ file. It appears whole or not at all.
+
+    Args:
+        path: ends in ``.ply``, ``.las`` or ``.laz``.
+        points: ``[n, 3]``, or a ``PointCloud``, whose own fields are written too.
+        fields: ``[n]`` or ``[n, k]`` arrays of numbers by name. They replace a cloud's namesakes.
+
+    Raises:
+        ValueError: if the format cannot hold a value. Nothing is wrapped or clipped.
+    """
+    path = Path(path)
+    suffix = path.suffix.lower()
+    with _naming("write", path):
+        if suffix not in WRITABLE:
+            raise ValueError(
+                f"the extension is {suffix!r}, and must be one of {' '.join(WRITABLE)}"
+            )
+        cloud = _checked(points, fields or {})
+        with replacing(path) as draft:
+            if suffix == ".ply":
+                _ply.write(draft, cloud)
+            else:
+                _las.write(draft, cloud, compress=suffix == ".laz")
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a path to write to, which takes the place of ``path`` if the block succeeds."""
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"Cannot write {path}: there is no folder {path.parent}")
+    draft = path.with_name(f".{os.getpid()}.{path.name}")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _naming(verb: str, path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Cannot {verb} {path}: {error}.") from error.__cause__
+
+
+def _checked(points: PointCloud | ArrayLike, extra: Mapping[str, ArrayLike]) -> PointCloud:
+    cloud = points if isinstance(points, PointCloud) else PointCloud(np.asarray(points))
+    if cloud.points.shape[1:] != (3,) or cloud.points.dtype.kind not in "fiu":
+        found = f"{cloud.points.dtype}{[*cloud.points.shape]}"
+        raise ValueError(f"points must be numbers of shape [n, 3], got {found}")
+    fields = {}
+    for name, given in [*cloud.fields.items(), *extra.items()]:
+        values = np.asarray(given)
+        if name.lower() in AXES:
+            raise ValueError(f"a field is named {name!r}, like a coordinate; rename it")
+        if values.ndim not in (1, 2) or len(values) != len(cloud):
+            raise ValueError(
+                f"field {name!r} has shape {[*values.shape]}, "
+                f"but needs one value or one row for each of {len(cloud)} points"
+            )
+        if not np.can_cast(values.dtype, np.float64):
+            raise ValueError(f"field {name!r} holds {values.dtype}, not numbers; leave it out")
+        if values.dtype.kind == "b":
+            values = values.astype(np.uint8)
+        elif values.dtype.kind not in "iu" and values.itemsize < 4:
+            values = values.astype(np.float32)
+        fields[name.lower()] = values
+    return PointCloud(cloud.points, fields, cloud.las_header)

@@ -1,0 +1,117 @@
+"""Text as people and spreadsheets save it."""
+
+import numpy as np
+import pytest
+
+from jaxsparse.io import read_points
+
+POINTS = [[1.5, -2.25, 4320978.61], [10, 20.5, 30]]
+CLEAN = "x,y,z,label\n1.5,-2.25,4320978.61,7\n10,20.5,30,8\n"
+GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+BLANKS = CLEAN.replace(",", " ")
+HEADER, FIRST, SECOND = CLEAN.splitlines(keepends=True)
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, name="cloud.csv", **options):
+        (tmp_path / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return read_points(tmp_path / name, **options)
+
+    return read
+
+
+SAME = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "blanks": BLANKS,
+    "aligned": BLANKS.replace(" ", "   ").replace("\n", " \n  "),
+    "tabs and spaces": BLANKS.replace(" -", "\t-").replace("10 ", "10\t"),
+    "comma and space": CLEAN.replace(",", ", "),
+    "decimal commas": GERMAN,
+    "decimal commas and blanks": GERMAN.replace(";", " "),
+    "quoted decimal commas": 'x,y,z,label\n"1,5","-2,25","4320978,61",7\n10,"20,5",30,8',
+    "thousands": CLEAN.replace("4320978.61", '"4,320,978.61"'),
+    "german thousands": GERMAN.replace("4320978", "4.320.978"),
+    "french thousands": GERMAN.replace("4320978", "4\u202f320\u202f978"),
+    "typeset minus": CLEAN.replace("-", "\u2212"),
+    "reordered": "LABEL,Z,X,Y\n7,4320978.61,1.5,-2.25\n8,30,10,20.5",
+    "units": CLEAN.replace("x,y,z", '"Easting (m)",Northing [m],Elevation'),
+    "row of units": HEADER + "m,m,m,\n" + FIRST + SECOND,
+    "titles": "sep=,\nScan 12 2024\nSurvey 3 of 12 May 2024,,,\n,,,\n" + CLEAN,
+    "comments": "# a, b\n" + HEADER + FIRST[:-1] + " # first\n// 1,2,3,4\n" + SECOND,
+    "numpy header": "# " + BLANKS,
+    "cloudcompare": "//" + HEADER.upper() + "2\n" + FIRST + SECOND,
+    "two counted scans": HEADER + "1\n" + FIRST + "1\n" + SECOND,
+    "joined files": HEADER + FIRST + HEADER + SECOND,
+    "empty rows": CLEAN.replace("\n", "\n\n,,,\n"),
+    "trailing delimiters": CLEAN.replace("\n", ",,\n"),
+    "bom and crlf": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "windows-1252": ("Relevé\n" + GERMAN).encode("cp1252"),
+}
+
+
+@pytest.mark.parametrize("variant", SAME)
+def test_reads_as_the_clean_file(read, variant):
+    cloud = read(SAME[variant], "CLOUD.TXT")
+    assert cloud.points.tolist() == POINTS
+    assert {name: values.tolist() for name, values in cloud.fields.items()} == {"label": [7, 8]}
+    assert cloud.fields["label"].dtype == np.int64
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "no line holds three numbers"),
+        ("1 2\n3 4\n", "no line holds three numbers"),
+        (CLEAN[:-6], "line 3 has 2 values where others have 4"),
+        (CLEAN + "Total,2\n", "line 4 has 2 values"),
+        (CLEAN.replace("20.5", "2O.5"), "line 3 holds '2O.5'"),
+        (CLEAN.replace("20.5", ""), "line 3 holds ''"),
+        (CLEAN.replace("10,", "#DIV/0!,"), "line 3 holds '#DIV/0!'"),
+        ("1 two 3\n4 5 6\n", "line 1 holds 'two'"),
+        ("one 2 3\n4 5 6\n", "line 1 holds 'one'"),
+        ("3\n1 2 3\n4 5 6\n", "says 3 points, but 2 rows"),
+        ("1,234 5,678 9,012\n", "'9,012' may mark decimals or thousands"),
+        ("1,5;2.5;3\n", "'2.5', which is not a number with ',' as the decimal mark"),
+        ("x,y,z\n1,5,2,5,3,5\n", "names 3 columns, but line 2 has 6"),
+        ("lat,lon,alt\n1,2,3\n", "does not name x, y and z"),
+        ("x,y,z,X\n1,2,3,4\n", "two fields are named 'x'"),
+        ("".join(f"{i} 0.5 2.5 3\n" for i in range(5)), "first column counts the rows"),
+        ("1 2 3\0", "not text"),
+    ],
+)
+def test_what_is_ambiguous_or_broken_names_its_cause(read, text, message):
+    with pytest.raises(ValueError, match=f"cloud.csv: .*{message}"):
+        read(text)
+
+
+def test_options_settle_ambiguity(read):
+    text = "1,234 5,678 9,012\n"
+    assert read(text, decimal=",").points.tolist() == [[1.234, 5.678, 9.012]]
+    assert read(text, decimal=".").points.tolist() == [[1234, 5678, 9012]]
+    assert read("lat,lon,alt\n1,2,3\n", columns=["y", "x", "z"]).points.tolist() == [[2, 1, 3]]
+    with pytest.raises(ValueError, match="3 names, but the rows have 4"):
+        read(CLEAN, columns="x y z")
+
+
+def test_words_and_gaps_beside_the_coordinates(read):
+    cloud = read(',name,x,y,z,depth\n0,"oak, old",1,2,3,\n1,elm,4,5,nan,0.5\n')
+    np.testing.assert_array_equal(cloud.points, [[1, 2, 3], [4, 5, np.nan]])
+    assert cloud.fields["name"].tolist() == ["oak, old", "elm"]
+    np.testing.assert_array_equal(cloud.fields["depth"], [np.nan, 0.5])
+
+
+def test_unnamed_columns_are_named_only_by_convention(read):
+    assert list(read("1 2 3 4\n").fields) == ["column_4"]
+    assert list(read("1 2 3 4\n", "a.pts").fields) == ["intensity"]
+    assert list(read("1 2 3 0 9 255\n").fields) == ["red", "green", "blue"]
+    assert list(read("1 2 3 0 0.6 0.8\n").fields) == ["column_4", "column_5", "column_6"]
+
+
+@pytest.mark.parametrize("text", ["x,y,z\n", "0\n"])
+def test_a_file_may_say_that_it_has_no_points(read, text):
+    assert read(text).points.shape == (0, 3)
