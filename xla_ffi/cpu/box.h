@@ -1,0 +1,106 @@
+// Bounding boxes of cells. Column 0 is the sample, and column 1 + i is axis i.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <type_traits>
+
+#include "common/args.h"
+
+namespace jaxsparse::cpu {
+
+using Wide = unsigned __int128;  // for the keys of boxes that 64 bits cannot number
+using Columns = std::array<int64_t, kMaxAxes + 1>;
+
+// Calls `body` with `ndim` as a constant, so that loops over the axes unroll.
+template <class Body>
+auto WithAxes(int ndim, const Body& body) {
+  if (ndim == 1) return body(std::integral_constant<int, 1>{});
+  if (ndim == 2) return body(std::integral_constant<int, 2>{});
+  if (ndim == 3) return body(std::integral_constant<int, 3>{});
+  return body(std::integral_constant<int, 4>{});
+}
+
+// How many bits hold every value up to `largest`.
+inline int BitWidth(uint64_t largest) { return largest ? 64 - __builtin_clzll(largest) : 0; }
+
+// Columns past the last axis span the one value 0.
+struct Box {
+  Columns low{}, high{};
+
+  int64_t Extent(int column) const { return high[column] - low[column] + 1; }
+
+  bool Empty() const {
+    for (int column = 0; column <= kMaxAxes; ++column) {
+      if (Extent(column) <= 0) return true;
+    }
+    return false;
+  }
+
+  // How many cells it holds, or kMaxCells if that is fewer.
+  int64_t Volume() const {
+    if (Empty()) return 0;
+    Wide volume = 1;
+    for (int column = 0; column <= kMaxAxes; ++column) {
+      volume = std::min<Wide>(volume * Extent(column), kMaxCells);
+    }
+    return static_cast<int64_t>(volume);
+  }
+};
+
+// Of the rows below `size` for which `keep(row)` holds.
+template <class Keep>
+Box BoundingBox(const int32_t* coords, const int32_t* batch, int64_t size, int ndim, Keep keep) {
+  return WithAxes(ndim, [&](auto axes) {
+    int32_t low[axes + 1], high[axes + 1];
+    std::fill_n(low, axes + 1, INT32_MAX);
+    std::fill_n(high, axes + 1, INT32_MIN);
+    for (int64_t row = 0; row < size; ++row) {
+      if (!keep(row)) continue;
+      for (int column = 0; column <= axes; ++column) {
+        const int32_t value = column ? coords[row * axes + column - 1] : batch[row];
+        low[column] = std::min(low[column], value);
+        high[column] = std::max(high[column], value);
+      }
+    }
+    Box box;
+    std::copy_n(low, axes + 1, box.low.begin());
+    std::copy_n(high, axes + 1, box.high.begin());
+    return box;
+  });
+}
+
+inline Box BoundingBox(const SitesIn& sites, int64_t count, int ndim) {
+  return BoundingBox(sites.coords, sites.batch, count, ndim, [](int64_t) { return true; });
+}
+
+// Numbers the cells of a box in row order. Keys wrap around if the box is too large for them.
+template <class Key>
+struct KeyOrder {
+  explicit KeyOrder(const Box& box) {
+    Key cells = 1;
+    for (int column = kMaxAxes; column >= 0; --column) {
+      steps[column] = cells;
+      origin += static_cast<Key>(box.low[column]) * cells;
+      cells *= static_cast<Key>(box.Extent(column));
+    }
+  }
+
+  template <class Coord>
+  Key operator()(int32_t sample, const Coord* cell, int ndim) const {
+    Key key = static_cast<Key>(sample) * steps[0] - origin;
+    for (int axis = 0; axis < ndim; ++axis) key += static_cast<Key>(cell[axis]) * steps[1 + axis];
+    return key;
+  }
+
+  Key steps[kMaxAxes + 1];
+  Key origin = 0;
+};
+
+// Zeroes the rows of `sites` from `count` on.
+inline void ClearPadding(const SitesOut& sites, int64_t count, int ndim) {
+  std::fill(sites.coords + count * ndim, sites.coords + sites.capacity * ndim, 0);
+  std::fill(sites.batch + count, sites.batch + sites.capacity, 0);
+}
+
+}  // namespace jaxsparse::cpu

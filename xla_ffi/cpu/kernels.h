@@ -1,0 +1,26 @@
+// The CPU kernels, one a file.
+#pragma once
+
+#include "common/args.h"
+#include "cpu/isa.h"
+#include "cpu/threads.h"
+
+namespace jaxsparse::cpu {
+
+void Run(const UniqueSitesArgs& args, const Threads& threads);
+void Run(const HardVoxelizeArgs& args, const Threads& threads);
+void Run(const WindowSitesArgs& args, const Threads& threads);
+void Run(const KernelMapArgs& args, const Threads& threads);
+
+// The ops on features. Each file of vector/ is compiled once per `Isa`, and specializes this.
+template <Isa isa, class Args>
+void RunOn(const Args& args, const Threads& threads);
+
+// How many rows are live, whatever the count holds.
+[[gnu::always_inline]] inline int64_t LiveRows(const int32_t* count, int64_t capacity) {
+  return *count < 0 ? 0 : *count < capacity ? *count : capacity;
+}
+
+[[gnu::always_inline]] inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace jaxsparse::cpu
