@@ -6,3 +6,5 @@ MISSING = 2**31 - 1  # the row of something that has none: past the end of any b
 MAX_COORD = 2**30
 MAX_REACH = 2**14  # of a stride, a padding or a window
 STATUS_SIZE = 6
+MAX_TAPS = 2**17
+MAX_DENSE = 2**32  # elements of a dense array

@@ -54,7 +54,7 @@ class Library:
         if _release(module.jaxlib) > _release(jaxlib.version.__version__):
             self.problem = (
                 f"{self.module_name} was built against jaxlib {module.jaxlib}, but "
-                f"{jaxlib.version.__version__} is installed. Upgrade jaxlib, or reinstall jaxsparse."
+                f"{jaxlib.version.__version__} is installed. Upgrade it, or reinstall jaxsparse."
             )
             return self
         for op, handler in module.handlers().items():

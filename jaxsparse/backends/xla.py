@@ -63,7 +63,7 @@ def _total(values: Array) -> Array:
     return jnp.sum(values, dtype=jnp.int32)
 
 
-def _box(keys: Array, valid: Array) -> tuple[Array, Array]:
+def box(keys: Array, valid: Array) -> tuple[Array, Array]:
     """The lowest and highest value in each column of the valid rows."""
     low = jnp.min(keys, axis=0, where=valid[:, None], initial=MISSING)
     return low, jnp.max(keys, axis=0, where=valid[:, None], initial=-MISSING - 1)
@@ -98,7 +98,7 @@ def unique_sites(coords: Array, batch: Array, valid: Array, *, capacity: int) ->
     inputs, and (rows needed, box too wide). A box that is too wide gives no sites.
     """
     keys = jnp.concatenate([batch[:, None], coords], axis=1)
-    too_wide = _too_wide(*_box(keys, valid))
+    too_wide = _too_wide(*box(keys, valid))
     order, group, starts = _group(keys, valid & ~too_wide)
     rows = jnp.zeros_like(order).at[order].set(jnp.where(group < capacity, group, MISSING))
     first = jnp.full(capacity, MISSING, jnp.int32).at[group].min(order, mode="drop")
@@ -170,7 +170,7 @@ def window_sites(
     valid = live(len(coords), count)
     step, pad, bound = (np.array(v, np.int32) for v in (strides, padding, shape))
     reach = (np.array(size, np.int32) - 1) * np.array(dilation, np.int32)
-    low, high = _box(coords, valid)
+    low, high = box(coords, valid)
     escapes = jnp.zeros((), bool)
     if transposed:
         escapes = jnp.any(low < -((MAX_COORD - pad) // step))
@@ -181,7 +181,7 @@ def window_sites(
     low = jnp.where(bound > 0, jnp.maximum(low, 0), low)
     high = jnp.where(bound > 0, jnp.minimum(high, bound - 1), high)
     escapes |= jnp.any((low < -MAX_COORD) | (high > MAX_COORD))
-    first, last = _box(batch[:, None], valid)
+    first, last = box(batch[:, None], valid)
     too_wide = _too_wide(jnp.concatenate([first, low]), jnp.concatenate([last, high]))
     too_wide = jnp.any(valid) & (too_wide | escapes)
 

@@ -1,0 +1,143 @@
+"""From cells in any order, with repeats, to sites: checks, sorting, and merging of features."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsparse import _arguments, primitives
+from jaxsparse._arguments import AnyArray
+from jaxsparse._grid import Grid
+from jaxsparse._limits import MAX_COORD, MISSING
+from jaxsparse._sites import Sites, overflow
+from jaxsparse._status import Fault, Status, fault, first_fault, poisoned
+from jaxsparse.backends import xla
+
+REDUCTIONS = ("mean", "sum", "max", "first")
+
+
+class Cells(NamedTuple):
+    """Rows before merging. ``None`` stands for sample 0, and for all rows being valid."""
+
+    coords: AnyArray
+    batch: AnyArray | None
+    valid: AnyArray | None
+
+    @classmethod
+    def of(cls, coords: AnyArray, batch: Any, mask: Any) -> "Cells":
+        """Checks users' ``batch`` and ``mask`` against the rows of ``coords``."""
+        rows = len(coords)
+        if batch is not None:
+            batch = _arguments.one_per_row("batch", _arguments.indices("batch", batch), rows)
+        return cls(coords, batch, None if mask is None else _arguments.flags("mask", mask, (rows,)))
+
+    def filled(self) -> tuple[Array, Array, Array]:
+        """The three operands by which kernels take cells."""
+        rows = len(self.coords)
+        return (
+            jnp.asarray(self.coords),
+            jnp.zeros(rows, jnp.int32) if self.batch is None else jnp.asarray(self.batch),
+            jnp.ones(rows, bool) if self.valid is None else jnp.asarray(self.valid),
+        )
+
+
+def samples(batch: Any, batch_size: Any) -> Any:
+    """The ``batch_size`` of a new tensor: never guessed from data."""
+    return 1 if batch is None and batch_size is None else batch_size
+
+
+def screen(op: str, cells: Cells, grid: Grid) -> tuple[tuple[Array, Array, Array], Status]:
+    """The cells without those that lie outside ``grid``, and a fault if there are any."""
+    coords, batch, valid = cells.filled()
+    low, high = xla.box(coords, valid)
+    if grid.spatial_shape is None:
+        floor, ceiling = np.int32(-MAX_COORD), np.full(len(grid.scale), MAX_COORD, np.int32)
+    else:
+        floor, ceiling = np.int32(0), np.array(grid.spatial_shape, np.int32) - 1
+    outside = (low < floor) | (high > ceiling)
+    axis = jnp.argmax(outside)
+    found = jnp.where(high > ceiling, high, low)[axis]
+    if grid.spatial_shape is None:
+        faults = [fault(outside.any(), Fault.FAR, op, axis, found)]
+    else:
+        fits_reversed = jnp.all((low >= 0) & (high <= ceiling[::-1]))
+        values = (axis, found, jnp.asarray(ceiling)[axis] + 1)
+        faults = [
+            fault(outside.any() & fits_reversed, Fault.REVERSED, op, *values),
+            fault(outside.any(), Fault.OUTSIDE, op, *values),
+        ]
+    kept = valid & jnp.all((coords >= floor) & (coords <= ceiling), axis=1)
+    if cells.batch is not None:
+        (first,), (last,) = xla.box(batch[:, None], valid)
+        faults.append(fault(first < 0, Fault.NEGATIVE_SAMPLE, op, first))
+        kept &= batch >= 0
+        if grid.batch_size is not None:
+            faults.append(fault(last >= grid.batch_size, Fault.SAMPLE, op, last, grid.batch_size))
+            kept &= batch < grid.batch_size
+    return (coords, batch, kept), first_fault(*faults)
+
+
+def merge(
+    op: str, cells: Cells, features: AnyArray, grid: Grid, reduce: str, *earlier: Status
+) -> tuple[Sites, Array, Array]:
+    """Makes a first level of ``grid.seeds`` rows. Returns its sites, features and each cell's row.
+
+    ``earlier`` holds faults that ``op`` has found and not yet raised.
+    """
+    _arguments.one_of("reduce", reduce, REDUCTIONS)
+    sites, first, sizes, rows = _sort(cells, features, earlier, op=op, grid=grid, reduce=reduce)
+    sites, first, rows = primitives.enforce(sites.status, op, (sites, first, rows))
+    return sites, _reduce(features, rows, first, sizes, sites.status, reduce=reduce), rows
+
+
+@functools.partial(jax.jit, static_argnames=("op", "grid", "reduce"))
+def _sort(
+    cells: Cells, features: Array, earlier: tuple[Status, ...], *, op: str, grid: Grid, reduce: str
+) -> tuple[Sites, Array, Array, Array]:
+    operands, outside = screen(op, cells, grid)
+    coords, batch, rows, first, sizes, info = primitives.unique_sites(
+        *operands, capacity=grid.seeds
+    )
+    count, full = overflow(op, info, grid.seeds)
+    faults = [*earlier, outside, full]
+    if reduce == "mean" and not jnp.issubdtype(features.dtype, jnp.inexact):
+        differs = jnp.any(features != xla.take(features, xla.take(first, rows)), axis=1)
+        row = jnp.min(rows, where=differs, initial=MISSING)
+        faults.append(fault(row != MISSING, Fault.INTEGER_MEAN, op, row))
+    return Sites(coords, batch, count, first_fault(*faults), grid), first, sizes, rows
+
+
+@functools.partial(jax.jit, static_argnames="reduce")
+def _reduce(
+    features: Array, rows: Array, first: Array, sizes: Array, status: Status, *, reduce: str
+) -> Array:
+    inexact = jnp.issubdtype(features.dtype, jnp.inexact)
+    if reduce == "first" or (reduce == "mean" and not inexact):
+        merged = primitives.take_rows(features, first)
+    elif reduce == "max":
+        merged = _largest(features, rows, first)
+    else:
+        if _arguments.is_float(features.dtype):
+            wide = features.astype(xla.accumulator(features.dtype))
+            merged = primitives.segment_sum(wide, rows, len(first))
+        else:
+            merged = jnp.zeros((len(first), features.shape[1]), features.dtype)
+            merged = merged.at[rows].add(features, mode="drop")
+        if reduce == "mean":
+            merged /= jnp.maximum(sizes, 1).astype(merged.dtype)[:, None]
+    return poisoned(merged.astype(features.dtype), status)
+
+
+def _largest(features: Array, rows: Array, first: Array) -> Array:
+    """The maximum of each row's inputs. The gradient goes to the first input that attains it."""
+    if not len(features):
+        return xla.take(features, first)
+    values = lax.stop_gradient(features)
+    top = xla.take(values, first).at[rows].max(values, mode="drop")
+    attains = (values == xla.take(top, rows)) | (values != values)
+    inputs = jnp.where(attains, lax.broadcasted_iota(jnp.int32, values.shape, 0), MISSING)
+    winner = jnp.full(top.shape, MISSING, jnp.int32).at[rows].min(inputs, mode="drop")
+    return jnp.take_along_axis(features, winner, axis=0, mode="fill", fill_value=0)

@@ -1,0 +1,330 @@
+"""``SparseTensor``: sites, and a row of features for each."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxsparse import _arguments, _dense, primitives
+from jaxsparse._arguments import Ints, PerAxis
+from jaxsparse._grid import Grid, Scale
+from jaxsparse._merge import Cells, merge, samples
+from jaxsparse._sites import Sites, arrays, common_sites, describe, here
+from jaxsparse._status import Status, poisoned
+from jaxsparse._tables import find_rows, tables
+from jaxsparse._window import Padding, Window
+from jaxsparse.backends import xla
+
+Data = ArrayLike | Sequence[Any]
+
+
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SparseTensor:
+    """Features on the occupied cells of a grid: an immutable pytree with static shapes.
+
+    Live rows come first, are unique, and are sorted by ``(batch, coords[0], coords[1], ...)``.
+    Every op ignores what the padding rows hold, even NaN, and writes zeros there.
+
+    ``+``, ``-`` and ``*`` take a tensor on equal sites, a number, or an array that broadcasts to
+    the features, and act on live rows only. Unequal sites are a fault.
+
+    Attributes:
+        sites: the cells. Its fields are forwarded, as in ``x.coords`` and ``x.count``.
+        features: ``[capacity, channels]``, of any dtype.
+    """
+
+    sites: Sites
+    features: Array
+
+    __array_ufunc__ = None  # so that `numpy_array * x` comes to __rmul__
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.sites, Sites):
+            raise TypeError(
+                f"SparseTensor(sites, features) takes Sites, such as x.sites; got "
+                f"{type(self.sites).__name__}. For coordinates, use SparseTensor.from_coords."
+            )
+        features = self.features
+        if not isinstance(features, Array) or features.shape[:-1] != self.sites.coords.shape[:-1]:
+            what = "of the capacity, padding included"
+            features = _arguments.feature_rows("features", features, self.capacity, "row " + what)
+            object.__setattr__(self, "features", jnp.asarray(features))
+
+    @classmethod
+    def from_coords(
+        cls,
+        coords: Data,
+        features: Data,
+        *,
+        batch: Data | None = None,
+        mask: Data | None = None,
+        spatial_shape: Sequence[int] | None = None,
+        batch_size: int | None = None,
+        scale: Any = 1,
+        capacity: int | None = None,
+        reduce: str = "mean",
+    ) -> "SparseTensor":
+        """Makes a tensor from rows in any order, merging those that share a cell.
+
+        Args:
+            coords: integers ``[n, ndim]``, within +-2^30. The sample index is not a column.
+            features: ``[n, channels]``.
+            batch: integers ``[n]``, each row's sample. By default there is one sample.
+            mask: bool ``[n]``, false for rows to leave out, whatever they hold.
+            spatial_shape: cells along each axis, or ``None`` for an unbounded grid. Static.
+            batch_size: the number of samples, which only some ops need. Static.
+            scale: the size of a cell in cells of the first level, for all axes or each. Static.
+            capacity: rows in the result; by default ``n``, which always fits. Static.
+            reduce: ``"mean"``, ``"sum"``, ``"max"`` or ``"first"``. Integer features keep their
+                dtype, so a mean of unequal ones is a fault.
+
+        Example:
+            >>> x = js.SparseTensor.from_coords([[3], [2], [2]], [[10.0], [1.0], [5.0]])
+            >>> x.coords[: x.count].tolist(), x.features[: x.count].tolist()
+            ([[2], [3]], [[3.0], [10.0]])
+        """
+        cells = _arguments.indices("coords", coords)
+        rows, ndim = _arguments.positions("coords", cells)
+        values = _arguments.feature_rows("features", features, rows, "row of coords")
+        capacity = rows if capacity is None else _arguments.static_int("capacity", capacity, 0)
+        grid = Grid.of(ndim, capacity, spatial_shape, samples(batch, batch_size), scale)
+        sites, merged, _ = merge("from_coords", Cells.of(cells, batch, mask), values, grid, reduce)
+        return cls(sites, merged)
+
+    @classmethod
+    def from_dense(
+        cls, array: Data, *, mask: Data | None = None, capacity: int | None = None
+    ) -> "SparseTensor":
+        """Makes a tensor from ``array[batch, *spatial, channels]``.
+
+        Args:
+            array: the dense features, with 1 to 4 spatial axes.
+            mask: bool ``[batch, *spatial]``, the sites. By default, cells with a nonzero channel.
+            capacity: rows in the result; by default one for every cell. Static.
+
+        Example:
+            >>> js.SparseTensor.from_dense(jnp.array([[[0.0], [7.0]]]), capacity=1).coords.tolist()
+            [[1]]
+        """
+        dense = jnp.asarray(_arguments.narrowed("array", _arguments.as_array(array)))
+        if not 3 <= dense.ndim <= 6:
+            raise ValueError(
+                "from_dense takes [batch, *spatial, channels] with 1 to 4 spatial axes; got shape "
+                f"{dense.shape}. Add a missing batch or channel axis with array[None, ..., None]."
+            )
+        cells = _arguments.static_int("the number of cells", math.prod(dense.shape[:-1]))
+        capacity = cells if capacity is None else _arguments.static_int("capacity", capacity, 0)
+        grid = Grid.of(dense.ndim - 2, capacity, dense.shape[1:-1], dense.shape[0])
+        if mask is not None:
+            mask = jnp.asarray(_arguments.flags("mask", mask, dense.shape[:-1]))
+        return cls(*_dense.from_dense(dense, mask, grid))
+
+    def with_features(self, features: Data) -> "SparseTensor":
+        """These sites with other ``features[capacity, channels]``, padding rows as given."""
+        return SparseTensor(self.sites, features)  # type: ignore[arg-type]
+
+    def astype(self, dtype: DTypeLike) -> "SparseTensor":
+        """This tensor with its features cast to ``dtype``."""
+        return self.with_features(xla.masked(self.features, self.count).astype(dtype))
+
+    def with_map(
+        self, kernel_size: PerAxis, *, kernel_dilation: PerAxis = 1, padding: Padding = None
+    ) -> "SparseTensor":
+        """Attaches the submanifold kernel map of this window, as leaves of the pytree.
+
+        Layers share their maps by themselves within one trace. Call this before ``scan``,
+        ``checkpoint`` or a second ``jit``, so that the layers inside do not build it again.
+        """
+        sites = here(self.sites)
+        stencil = Window.of(self.ndim, kernel_size, 1, padding, kernel_dilation).stencil
+        maps = dict(sorted({**sites._maps, stencil: tables(sites, sites, stencil)}.items()))
+        return SparseTensor(dataclasses.replace(sites, _maps=maps), self.features)
+
+    def to_dense(self) -> Array:
+        """``[batch_size, *spatial_shape, channels]``, with zeros where there is no site."""
+        return _dense.to_dense(self.sites, self.features)
+
+    def lookup(self, coords: Data, batch: Data | None = None) -> Array:
+        """The features ``[n, channels]`` at ``coords[n, ndim]``, with zeros where there is no site.
+
+        ``batch[n]`` gives each row's sample, and may be left out when there is only one.
+
+        Example:
+            >>> x = js.SparseTensor.from_coords([[3], [1]], [[30.0], [10.0]])
+            >>> x.lookup([[3], [2], [1]]).ravel().tolist()
+            [30.0, 0.0, 10.0]
+        """
+        cells = _arguments.indices("coords", coords)
+        if _arguments.positions("coords", cells)[1] != self.ndim:
+            raise ValueError(f"lookup needs coords of shape [n, {self.ndim}]; got {cells.shape}.")
+        if batch is None and self.batch_size != 1:
+            raise ValueError("This tensor may hold several samples: give lookup each row's batch=.")
+        rows = find_rows(arrays(self.sites), Cells.of(cells, batch, None))
+        return poisoned(primitives.take_rows(self.features, rows), self.status)
+
+    @property
+    def coords(self) -> Array:
+        """int32 ``[capacity, ndim]``: cell indices at this tensor's own resolution."""
+        return self.sites.coords
+
+    @property
+    def batch(self) -> Array:
+        """int32 ``[capacity]``: the sample of each row."""
+        return self.sites.batch
+
+    @property
+    def count(self) -> Array:
+        """int32 ``[]``: the number of live rows."""
+        return self.sites.count
+
+    @property
+    def mask(self) -> Array:
+        """bool ``[capacity]``: which rows are live."""
+        return self.sites.mask
+
+    @property
+    def status(self) -> Status:
+        """The first fault in this tensor, or in any that it came from."""
+        return self.sites.status
+
+    @property
+    def ok(self) -> Array:
+        """bool ``[]``: whether there was no fault."""
+        return self.sites.ok
+
+    @property
+    def capacity(self) -> int:
+        """Rows in the buffers. Static."""
+        return self.sites.capacity
+
+    @property
+    def ndim(self) -> int:
+        """Spatial axes, from 1 to 4. Static."""
+        return self.sites.ndim
+
+    @property
+    def spatial_shape(self) -> Ints | None:
+        """Cells along each axis, or ``None`` for an unbounded grid. Static."""
+        return self.sites.spatial_shape
+
+    @property
+    def batch_size(self) -> int | None:
+        """The number of samples, or ``None`` if it was not given. Static."""
+        return self.sites.batch_size
+
+    @property
+    def scale(self) -> Scale:
+        """The size of a cell, in cells of the first level. Static."""
+        return self.sites.scale
+
+    @property
+    def channels(self) -> int:
+        """Features in each row. Static."""
+        return self.features.shape[-1]
+
+    def __add__(self, other: Any) -> "SparseTensor":
+        return _elementwise("add", jnp.add, self, other)
+
+    def __sub__(self, other: Any) -> "SparseTensor":
+        return _elementwise("subtract", jnp.subtract, self, other)
+
+    def __mul__(self, other: Any) -> "SparseTensor":
+        return _elementwise("multiply", jnp.multiply, self, other)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __rsub__(self, other: Any) -> "SparseTensor":
+        return -self + other
+
+    def __neg__(self) -> "SparseTensor":
+        return self * -1
+
+    def __repr__(self) -> str:
+        shape, dtype = (getattr(self.features, name, None) for name in ("shape", "dtype"))
+        features = f"channels={shape[-1]}, dtype={dtype}" if shape else f"features={self.features}"
+        return f"SparseTensor({describe(self.sites, features)})"
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
+        key = jax.tree_util.GetAttrKey
+        return [(key("sites"), self.sites), (key("features"), self.features)], None
+
+    def tree_flatten(self) -> tuple[tuple[Sites, Array], None]:
+        return (self.sites, self.features), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> "SparseTensor":
+        tensor = object.__new__(cls)  # transforms fill pytrees with things that are not arrays
+        tensor.__dict__.update(sites=children[0], features=children[1])
+        return tensor
+
+
+def require_tensor(op: str, x: Any, name: str = "x") -> SparseTensor:
+    """``x``, which must be one tensor."""
+    if not isinstance(x, SparseTensor):
+        raise TypeError(
+            f"{op} needs {name} to be a SparseTensor; got {type(x).__name__}. Make one with "
+            "jaxsparse.voxelize, SparseTensor.from_coords or SparseTensor.from_dense."
+        )
+    if x.features.ndim != 2:
+        raise ValueError(
+            f"{op} got a stack of tensors, with features of shape {x.features.shape}. "
+            "Map over it with jax.vmap."
+        )
+    return x
+
+
+def require_sites(op: str, value: Any, name: str) -> Sites:
+    """The sites of ``value``, which must be a tensor or sites."""
+    if isinstance(value, SparseTensor):
+        return value.sites
+    if not isinstance(value, Sites):
+        raise TypeError(
+            f"{op} needs {name} to be a SparseTensor or its .sites; got {type(value).__name__}."
+        )
+    return value
+
+
+def resized(features: Array, capacity: int) -> Array:
+    """``features`` cut or padded to ``capacity`` rows."""
+    missing = capacity - len(features)
+    return jnp.pad(features, ((0, missing), (0, 0))) if missing > 0 else features[:capacity]
+
+
+def _elementwise(
+    op: str, function: Callable[..., Array], x: SparseTensor, other: Any
+) -> SparseTensor:
+    require_tensor(op, x)
+    if isinstance(other, SparseTensor):
+        sites = common_sites(op, x.sites, require_tensor(op, other, "the other operand").sites)
+        if x.channels != other.channels and 1 not in (x.channels, other.channels):
+            raise ValueError(
+                f"{op} needs equal channels, or one channel to broadcast; got {x.channels} and "
+                f"{other.channels}. Match them with a convolution of kernel size 1, or use concat."
+            )
+        other = resized(other.features, x.capacity)
+    elif isinstance(other, numbers.Number | Array | np.ndarray | np.generic):
+        sites = x.sites
+    else:
+        return NotImplemented
+    return SparseTensor(
+        sites, _on_live_rows(function, x.features, other, sites.count, sites.status)
+    )
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _on_live_rows(
+    function: Callable[..., Array], a: Array, b: Array, count: Array, status: Status
+) -> Array:
+    # Masking the operands too keeps NaN in padding out of the gradient of a product.
+    if b.ndim == 2 and len(b) == len(a):
+        b = xla.masked(b, count)
+    return poisoned(xla.masked(function(xla.masked(a, count), b), count), status)

@@ -1,0 +1,110 @@
+"""MinkUNet, the residual U-Net of Choy, Gwak and Savarese (2019)."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from flax import nnx
+from flax.typing import Dtype
+
+from jaxsparse import nn
+from jaxsparse._arguments import static_int
+from jaxsparse._tensor import SparseTensor
+from jaxsparse.models.blocks import Builder
+from jaxsparse.ops.combine import concat
+
+_PLANES = (32, 64, 128, 256, 256, 128, 96, 96)
+
+
+class MinkUNet(nnx.Module):
+    """A U-Net that gives logits ``[capacity, num_classes]`` on the sites of its input.
+
+    Args:
+        in_features: input channels.
+        num_classes: output channels.
+        planes: the width of each stage, going down and then up. Its length is twice the number of
+            times that the resolution halves.
+        depths: residual blocks in every stage, or in each.
+        stem_features: the width of the first convolution.
+        stem_kernel_size: its kernel size: 5 in MinkowskiEngine, 1 in WarpConvNet.
+        ndim: spatial axes.
+        dtype: of the computation; parameters stay float32.
+        axis_name: mapped axes over which batch norm pools its statistics.
+        rngs: Flax's random streams.
+
+    Example:
+        >>> x = js.SparseTensor.from_coords([[0, 0, 0], [5, 1, 2]], jnp.ones((2, 3)))
+        >>> js.models.MinkUNet(3, 20, planes=(8, 8), rngs=nnx.Rngs(0))(x).features.shape
+        (2, 20)
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        planes: Sequence[int] = _PLANES,
+        depths: int | Sequence[int] = 1,
+        stem_features: int = 32,
+        stem_kernel_size: int = 5,
+        ndim: int = 3,
+        dtype: Dtype | None = None,
+        axis_name: Hashable | None = None,
+        rngs: nnx.Rngs,
+    ) -> None:
+        depths = [depths] * len(planes) if isinstance(depths, int) else depths
+        if not len(planes) or len(planes) % 2 or len(depths) != len(planes):
+            raise ValueError(
+                "planes must list a width for each stage down and each stage up, so an even "
+                f"number, and depths as many; got {len(planes)} planes and {len(depths)} depths."
+            )
+        stages = [
+            (static_int("planes", width), static_int("depths", depth))
+            for width, depth in zip(planes, depths, strict=True)
+        ]
+        levels = len(stages) // 2
+        make = Builder(rngs, ndim, dtype, axis_name)
+        self.stem = make.unit(nn.SubmanifoldConv, in_features, stem_features, stem_kernel_size)
+        self.down: nnx.List[Any] = nnx.List()
+        self.encoder: nnx.List[Any] = nnx.List()
+        self.up: nnx.List[Any] = nnx.List()
+        self.decoder: nnx.List[Any] = nnx.List()
+        current, skips = stem_features, []
+        for width, depth in stages[:levels]:
+            self.down.append(make.unit(nn.StridedConv, current, current, 2, 2, rule="floor"))
+            self.encoder.append(make.stack(current, width, depth))
+            current, skips = width, [*skips, current]
+        for width, depth in stages[levels:]:
+            self.up.append(make.unit(nn.InverseConv, current, width, 2, 2))
+            self.decoder.append(make.stack(width + skips.pop(), width, depth))
+            current = width
+        self.head = make.conv(nn.SubmanifoldConv, current, num_classes, 1, use_bias=True)
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        x, skips = self.stem(x), []
+        for down, blocks in zip(self.down, self.encoder, strict=True):
+            skips.append(x)
+            x = blocks(down(x))
+        for up, blocks, skip in zip(self.up, self.decoder, reversed(skips), strict=True):
+            x = blocks(concat([up(x, skip), skip]))
+        return self.head(x)
+
+
+class MinkUNet14(MinkUNet):
+    """:class:`MinkUNet` with one block a stage."""
+
+    def __init__(self, in_features: int, num_classes: int, **kwargs: Any) -> None:
+        super().__init__(in_features, num_classes, depths=1, **kwargs)
+
+
+class MinkUNet18(MinkUNet):
+    """:class:`MinkUNet` with two blocks a stage."""
+
+    def __init__(self, in_features: int, num_classes: int, **kwargs: Any) -> None:
+        super().__init__(in_features, num_classes, depths=2, **kwargs)
+
+
+class MinkUNet34(MinkUNet):
+    """:class:`MinkUNet` with 2, 3, 4 and 6 blocks going down, and two a stage going up."""
+
+    def __init__(self, in_features: int, num_classes: int, **kwargs: Any) -> None:
+        super().__init__(in_features, num_classes, depths=(2, 3, 4, 6, 2, 2, 2, 2), **kwargs)

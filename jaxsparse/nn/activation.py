@@ -1,0 +1,17 @@
+"""Activations on live rows."""
+
+import jax
+from jax import Array
+
+from jaxsparse._tensor import SparseTensor, require_tensor
+from jaxsparse.backends import xla
+
+
+def relu(x: SparseTensor) -> SparseTensor:
+    """``max(x, 0)`` on the live rows. After a batch norm, ``norm(x, relu=True)`` saves a pass."""
+    return require_tensor("relu", x).with_features(_relu(x.features, x.count))
+
+
+@jax.jit
+def _relu(features: Array, count: Array) -> Array:
+    return jax.nn.relu(xla.masked(features, count))

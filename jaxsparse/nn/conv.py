@@ -1,0 +1,198 @@
+"""The convolutions as Flax NNX modules."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from flax.typing import Dtype, Initializer, PrecisionLike
+from jax import Array
+
+from jaxsparse import _arguments
+from jaxsparse._arguments import PerAxis
+from jaxsparse._limits import MAX_AXES
+from jaxsparse._sites import Sites
+from jaxsparse._tensor import SparseTensor, require_tensor
+from jaxsparse._window import Padding, Window
+from jaxsparse.nn.capacity import Sized
+from jaxsparse.ops import conv
+from jaxsparse.ops.levels import Level
+from jaxsparse.ops.norm import add_bias
+
+
+class _Conv(nnx.Module):
+    """The parameters and window that all four layers have."""
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: PerAxis,
+        strides: PerAxis,
+        *,
+        ndim: int | None = None,
+        padding: Padding = None,
+        kernel_dilation: PerAxis = 1,
+        feature_group_count: int = 1,
+        use_bias: bool = True,
+        dtype: Dtype | None = None,
+        param_dtype: Dtype = jnp.float32,
+        precision: PrecisionLike = None,
+        kernel_init: Initializer = nnx.initializers.lecun_normal(),  # noqa: B008
+        bias_init: Initializer = nnx.initializers.zeros,
+        rngs: nnx.Rngs,
+    ) -> None:
+        self.in_features = _arguments.static_int("in_features", in_features)
+        self.out_features = _arguments.static_int("out_features", out_features)
+        groups = _arguments.static_int("feature_group_count", feature_group_count)
+        if in_features % groups or out_features % groups:
+            raise ValueError(
+                f"in_features ({in_features}) and out_features ({out_features}) must be multiples "
+                f"of feature_group_count ({groups})."
+            )
+        window = layer_window(ndim, kernel_size, strides, padding, kernel_dilation)
+        self.ndim = len(window.size)
+        self.kernel_size, self.strides = window.size, window.strides
+        self.padding = tuple(zip(window.low, window.high, strict=True))
+        self.kernel_dilation, self.feature_group_count = window.dilation, groups
+        self.dtype, self.precision = dtype, precision
+        shape = (*window.size, in_features // groups, out_features)
+        self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
+        self.bias: nnx.Param[Array] | None = nnx.data(
+            nnx.Param(bias_init(rngs.params(), (out_features,), param_dtype)) if use_bias else None
+        )
+
+    def _window(self, x: SparseTensor) -> Window:
+        return Window.of(x.ndim, self.kernel_size, self.strides, self.padding, self.kernel_dilation)
+
+    def _run(self, function: Any, x: SparseTensor, *args: Any, **kwargs: Any) -> SparseTensor:
+        kernel = self.kernel.get_value()
+        if self.dtype is not None:
+            features = require_tensor(type(self).__name__, x).features
+            x, kernel = x.with_features(features.astype(self.dtype)), kernel.astype(self.dtype)
+        y = function(
+            x,
+            kernel,
+            *args,
+            padding=self.padding,
+            kernel_dilation=self.kernel_dilation,
+            feature_group_count=self.feature_group_count,
+            precision=self.precision,
+            **kwargs,
+        )
+        return y if self.bias is None else add_bias(y, self.bias.get_value())
+
+
+def layer_window(
+    ndim: int | None, size: PerAxis, strides: PerAxis, padding: Padding, dilation: PerAxis
+) -> Window:
+    """A layer's window. Without ``ndim`` it has the axes that ``size`` lists, or else three."""
+    if ndim is None:
+        ndim = len(size) if _arguments.is_sequence(size) else 3  # type: ignore[arg-type]
+    return Window.of(
+        _arguments.static_int("ndim", ndim, 1, MAX_AXES), size, strides, padding, dilation
+    )
+
+
+class SubmanifoldConv(_Conv):
+    """:func:`jaxsparse.submanifold_conv` with a learned ``kernel`` and ``bias``.
+
+    Args:
+        in_features: input channels.
+        out_features: output channels.
+        kernel_size: taps along each axis. An int is a cube of ``ndim`` axes.
+        ndim: spatial axes. By default as many as ``kernel_size`` lists, or else 3.
+        padding: as for the function, as are ``kernel_dilation``, ``feature_group_count`` and
+            ``precision``.
+        use_bias: whether to add a bias to the live rows.
+        dtype: of the computation. By default the input and the kernel promote, as in Flax.
+        param_dtype: of the parameters.
+        kernel_init: the kernel's initializer, LeCun normal by default.
+        bias_init: the bias's initializer, zeros by default.
+        rngs: Flax's random streams.
+
+    Example:
+        >>> x = js.SparseTensor.from_coords([[0, 0, 0], [0, 0, 1]], jnp.ones((2, 4)))
+        >>> js.nn.SubmanifoldConv(4, 16, 3, rngs=nnx.Rngs(0))(x).features.shape
+        (2, 16)
+    """
+
+    def __init__(
+        self, in_features: int, out_features: int, kernel_size: PerAxis, **kwargs: Any
+    ) -> None:
+        super().__init__(in_features, out_features, kernel_size, 1, **kwargs)
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        return self._run(conv.submanifold_conv, x)
+
+
+class StridedConv(_Conv, Sized):
+    """:func:`jaxsparse.strided_conv` with a learned ``kernel`` and ``bias``.
+
+    It takes the function's ``rule``, ``capacity`` and ``capacity_ratio``, and the arguments of
+    :class:`SubmanifoldConv`. :func:`calibrate` sets its capacity.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: PerAxis,
+        strides: PerAxis,
+        *,
+        rule: str = "window",
+        capacity: int | None = None,
+        capacity_ratio: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(in_features, out_features, kernel_size, strides, **kwargs)
+        self.rule = _arguments.one_of("rule", rule, ("window", "floor"))
+        self._set_size(capacity, capacity_ratio)
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        size = self._size(
+            x, lambda: Level.coarser(x.sites, self._window(x), self.rule).needed(x.sites)
+        )
+        return self._run(conv.strided_conv, x, self.strides, rule=self.rule, **size)
+
+
+class InverseConv(_Conv):
+    """:func:`jaxsparse.inverse_conv` with a learned ``kernel`` and ``bias``: ``layer(x, onto)``.
+
+    It takes ``strides`` after ``kernel_size``, and the arguments of :class:`SubmanifoldConv`.
+    """
+
+    def __call__(self, x: SparseTensor, onto: SparseTensor | Sites) -> SparseTensor:
+        return self._run(conv.inverse_conv, x, onto, self.strides)
+
+
+class ConvTranspose(_Conv, Sized):
+    """:func:`jaxsparse.conv_transpose` with a learned ``kernel`` and ``bias``.
+
+    It takes the function's ``output_shape``, ``capacity`` and ``capacity_ratio``, and the arguments
+    of :class:`SubmanifoldConv`. :func:`calibrate` sets its capacity.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        kernel_size: PerAxis,
+        strides: PerAxis,
+        *,
+        output_shape: PerAxis | None = None,
+        capacity: int | None = None,
+        capacity_ratio: float | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(in_features, out_features, kernel_size, strides, **kwargs)
+        self.output_shape = (
+            None
+            if output_shape is None
+            else _arguments.per_axis("output_shape", output_shape, self.ndim)
+        )
+        self._set_size(capacity, capacity_ratio)
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        shape = self.output_shape
+        size = self._size(x, lambda: Level.finer(x.sites, self._window(x), shape).needed(x.sites))
+        return self._run(conv.conv_transpose, x, self.strides, output_shape=shape, **size)

@@ -1,0 +1,94 @@
+"""From points to cells: the arithmetic that every voxelizer shares."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxsparse import _arguments
+from jaxsparse._arguments import AnyArray, Ints
+from jaxsparse._grid import grid_shape
+from jaxsparse._merge import Cells
+from jaxsparse._status import Fault, Status, fault
+
+_SATURATED = 2.0**31 - 128  # the largest float32 that fits in int32
+
+
+class Lattice(NamedTuple):
+    """Where the cells lie in space. Static."""
+
+    size: tuple[float, ...]
+    low: tuple[float, ...]
+    shape: Ints | None
+
+    @classmethod
+    def of(cls, ndim: int, voxel_size: Any, bounds: Any) -> "Lattice":
+        """Checks users' arguments."""
+        size = _numbers("voxel_size", voxel_size, ndim)
+        if min(size) <= 0:
+            raise ValueError(f"voxel_size must be positive; got {voxel_size}.")
+        if bounds is None:
+            return cls(size, (0.0,) * ndim, None)
+        if not _arguments.is_sequence(bounds) or len(bounds) != 2:
+            raise ValueError(
+                f"bounds must be (low, high), with one value for each axis in both; got {bounds}."
+            )
+        low, high = (_numbers("bounds", corner, ndim) for corner in bounds)
+        shape = [math.ceil((b - a) / s - 1e-3) for a, b, s in zip(low, high, size, strict=True)]
+        if min(shape) < 1:
+            raise ValueError(f"bounds must have low < high on every axis; got {low} and {high}.")
+        return cls(size, low, grid_shape("The number of voxels along bounds", shape, ndim))
+
+    def cells(self, op: str, points: AnyArray, batch: Any, mask: Any) -> tuple[Cells, list[Status]]:
+        """Each point's cell, not valid if it is outside, masked or not finite; and any fault."""
+        given = Cells.of(points, batch, mask)
+        if not any(jnp.issubdtype(points.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+            raise TypeError(f"{op} needs points that are real numbers; got {points.dtype}.")
+        if isinstance(points, np.ndarray) and points.dtype.itemsize >= 8:
+            with np.errstate(invalid="ignore", over="ignore"):
+                coords, inside = self._floor(np, (points - np.array(self.low)) / self.size, points)
+            return Cells(coords, given.batch, inside if mask is None else given.valid & inside), []
+        coords, valid, status = _cells(points, given.valid, op=op, lattice=self)
+        return Cells(coords, given.batch, valid), [status]
+
+    def _floor(self, xp: Any, quotient: AnyArray, points: AnyArray) -> tuple[Any, Any]:
+        finite = xp.isfinite(points)
+        cells = xp.floor(xp.clip(xp.where(finite, quotient, 0), -_SATURATED, _SATURATED))
+        cells = cells.astype(np.int32)
+        if self.shape is not None:
+            finite = finite & (cells >= 0) & (cells < np.array(self.shape, np.int32))
+        return cells, finite.all(axis=1)
+
+
+def _numbers(name: str, value: Any, ndim: int) -> tuple[float, ...]:
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+        raise TypeError(
+            f"{name} sets the grid, so it cannot be a traced value. Pass Python or NumPy numbers, "
+            "and under jax.jit close over them or list them in static_argnames."
+        )
+    entries = _arguments.spread(name, np.asarray(value).tolist(), ndim)
+    if not all(isinstance(entry, int | float) and math.isfinite(entry) for entry in entries):
+        raise ValueError(f"{name} must hold finite numbers; got {value!r}.")
+    return tuple(map(float, entries))
+
+
+@functools.partial(jax.jit, static_argnames=("op", "lattice"))
+def _cells(
+    points: Array, mask: Array | None, *, op: str, lattice: Lattice
+) -> tuple[Array, Array, Status]:
+    dtype = np.float64 if points.dtype == np.float64 else np.float32
+    points = lax.stop_gradient(points).astype(dtype)
+    size, low = np.array(lattice.size, dtype), np.array(lattice.low, dtype)
+    # Without the barrier XLA multiplies by the reciprocal, which moves points into other cells.
+    divisor = lax.optimization_barrier(jnp.broadcast_to(size, points.shape))
+    coords, valid = lattice._floor(jnp, (points - low) / divisor, points)
+    valid = valid if mask is None else valid & mask
+    reach = jnp.max(jnp.abs(points), axis=0, where=valid[:, None], initial=0)
+    coarse = 4 * jnp.spacing(reach) > size
+    axis = jnp.argmax(coarse)
+    found = jnp.minimum(reach[axis], _SATURATED)
+    return coords, valid, fault(coarse.any(), Fault.COARSE_FLOATS, op, axis, found)

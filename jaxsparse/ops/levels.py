@@ -1,0 +1,85 @@
+"""The sites of a new level: those that a strided or a transposed window reaches."""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+
+from jaxsparse import _options, primitives
+from jaxsparse._arguments import one_of
+from jaxsparse._grid import Grid, asked_capacity, default_capacity, grid_shape
+from jaxsparse._memo import Identity
+from jaxsparse._sites import Sites, arrays, here, inheriting, overflow
+from jaxsparse._window import Window
+
+
+class Level(NamedTuple):
+    """A static plan for new sites."""
+
+    window: Window  # that picks the sites, which under the floor rule is not the kernel's
+    grid: Grid
+    transposed: bool
+
+    @classmethod
+    def coarser(cls, sites: Sites, window: Window, rule: str) -> "Level":
+        """The level below ``sites``, by ``rule``."""
+        shape = sites.spatial_shape
+        if one_of("rule", rule, ("window", "floor")) == "floor":
+            ends = [(0, s - 1) for s in window.strides]
+            window = Window.of(sites.ndim, window.strides, window.strides, ends)
+        return cls(window, sites._grid.coarser(window, shape and window.coarse_shape(shape)), False)
+
+    @classmethod
+    def finer(cls, sites: Sites, window: Window, output_shape: Any) -> "Level":
+        """The level above ``sites``."""
+        if output_shape is None:
+            shape = sites.spatial_shape and window.fine_shape(sites.spatial_shape)
+        else:
+            shape = output_shape
+        shape = None if shape is None else grid_shape("output_shape", shape, sites.ndim)
+        return cls(window, sites._grid.finer(window, shape), True)
+
+    def capacity(self, op: str, sites: Sites, capacity: Any, ratio: Any, row_bytes: int) -> int:
+        """The rows that users asked for, or else as many as provably fit."""
+        asked = asked_capacity(sites.capacity, capacity, ratio)
+        if asked is not None:
+            return asked
+        fan = math.prod(self.window.size) if self.transposed else self.window.fan_in()
+        return default_capacity(op, self.grid, sites.capacity * fan, row_bytes)
+
+    def needed(self, sites: Sites) -> Array:
+        """How many rows the level has, found without making room for them."""
+        return _reach(arrays(sites), level=self, capacity=0)[2][0]
+
+    def sites(self, op: str, source: Sites, capacity: int) -> Sites:
+        """The new sites. ``source`` comes from ``here``, and keeps them for the next layer."""
+
+        def build() -> Sites:
+            new = _sites(arrays(source), op=op, level=self, capacity=capacity)
+            return inheriting(primitives.enforce(new.status, op, new), source.status)
+
+        key = (self, capacity, Identity(source.status.record), _options.current())
+        return here(source._memo.get(key, build))
+
+
+@functools.partial(jax.jit, static_argnames=("level", "capacity"))
+def _reach(source: tuple[Array, ...], *, level: Level, capacity: int) -> list[Array]:
+    window = level.window
+    return primitives.window_sites(
+        *source,
+        capacity=capacity,
+        size=window.size,
+        strides=window.strides,
+        padding=window.low,
+        dilation=window.dilation,
+        shape=level.grid.spatial_shape or (0,) * len(window.size),
+        transposed=level.transposed,
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("op", "level", "capacity"))
+def _sites(source: tuple[Array, ...], *, op: str, level: Level, capacity: int) -> Sites:
+    coords, batch, info = _reach(source, level=level, capacity=capacity)
+    return Sites(coords, batch, *overflow(op, info, capacity), level.grid)

@@ -1,0 +1,132 @@
+"""Batch normalisation over live rows, fused with a residual and ReLU; and adding a bias."""
+
+import functools
+from collections.abc import Hashable
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxsparse import _arguments, primitives
+from jaxsparse._status import Status, poisoned
+from jaxsparse._tensor import SparseTensor, require_tensor
+from jaxsparse.backends.xla import accumulator
+from jaxsparse.ops.combine import aligned
+
+
+def add_bias(x: SparseTensor, bias: Array) -> SparseTensor:
+    """Adds ``bias[channels]`` to the live rows."""
+    return x.with_features(_add_bias(x.features, bias, x.count))
+
+
+@functools.partial(jax.jit, inline=True)
+def _add_bias(features: Array, bias: Array, count: Array) -> Array:
+    bias = bias.astype(accumulator(features.dtype))
+    terms = jnp.stack([jnp.zeros_like(bias), jnp.ones_like(bias), bias])
+    return primitives.affine(features, terms, count)
+
+
+def batch_norm(
+    x: SparseTensor,
+    scale: Array | None,
+    bias: Array | None,
+    running: tuple[Array, Array],
+    *,
+    use_running_average: bool,
+    momentum: float,
+    epsilon: float,
+    axis_name: Hashable | None = None,
+    dtype: jax.typing.DTypeLike | None = None,
+    residual: SparseTensor | None = None,
+    relu: bool = False,
+) -> tuple[SparseTensor, tuple[Array, Array]]:
+    """Normalises ``x``. Also returns the running (mean, variance) after this batch."""
+    _arguments.require_float(
+        "batch_norm", "features", require_tensor("batch_norm", x).features.dtype
+    )
+    channels = running[0].shape[-1]
+    inputs = [x] if residual is None else aligned("batch_norm", [x, residual])
+    for name, tensor in zip(("an input", "a residual"), inputs, strict=False):
+        if tensor.channels != channels:
+            raise ValueError(
+                f"batch_norm got {name} of {tensor.channels} channels, but num_features is "
+                f"{channels}. Make the two equal."
+            )
+    features = [tensor.features for tensor in inputs]
+    if dtype is None:
+        dtype = jnp.result_type(*features, *(p for p in (scale, bias) if p is not None))
+    sites = inputs[0].sites
+    out, running = _batch_norm(
+        features,
+        (scale, bias),
+        running,
+        sites.count,
+        sites.status,
+        dtype=jnp.dtype(dtype),
+        momentum=None if use_running_average else momentum,
+        epsilon=epsilon,
+        axis_name=tuple(axis_name) if isinstance(axis_name, list) else axis_name,
+        relu=relu,
+    )
+    return SparseTensor(sites, out), running
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "momentum", "epsilon", "axis_name", "relu"))
+def _batch_norm(
+    features: list[Array],
+    parameters: tuple[Array | None, Array | None],
+    running: tuple[Array, Array],
+    count: Array,
+    status: Status,
+    *,
+    dtype: jnp.dtype,
+    momentum: float | None,
+    epsilon: float,
+    axis_name: Hashable | None,
+    relu: bool,
+) -> tuple[Array, tuple[Array, Array]]:
+    # Narrowing comes last, so that the statistics see every bit of the input.
+    working = jnp.result_type(dtype, *features)
+    x = features[0].astype(working)
+    residual = features[1].astype(working) if features[1:] else None
+    wide = accumulator(working)
+    scale, bias = (
+        jnp.full(x.shape[1], default, wide) if given is None else given.astype(wide)
+        for given, default in zip(parameters, (1, 0), strict=True)
+    )
+    # A fault reaches the live rows through the bias, which saves a pass. Using the status also
+    # keeps the check that the residual's sites are equal in the program.
+    bias, total = poisoned(bias, status), count
+    if momentum is not None and axis_name is None:
+        out, stats = primitives.normalize(
+            x, scale, bias, count, epsilon=epsilon, residual=residual, relu=relu
+        )
+    else:
+        if momentum is None:
+            stats = jnp.stack(running).astype(wide)
+        else:
+            stats, total = _pooled(primitives.moments(x, count), count, axis_name)
+        terms = jnp.stack([stats[0], scale * lax.rsqrt(stats[1] + epsilon), bias])
+        out = primitives.affine(x, terms, count, residual=residual, relu=relu)
+    if momentum is not None:
+        faults = (~status.ok).astype(jnp.int32)
+        faults = faults if axis_name is None else lax.psum(faults, axis_name)
+        mean, variance = (
+            jnp.where(
+                (total > 0) & (faults == 0),
+                momentum * old + (1 - momentum) * new.astype(old.dtype),
+                old,
+            )
+            for old, new in zip(running, lax.stop_gradient(stats), strict=True)
+        )
+        running = mean, variance
+    return out.astype(dtype), running
+
+
+def _pooled(stats: Array, count: Array, axis_name: Hashable) -> tuple[Array, Array]:
+    """The moments and count of all devices' rows together."""
+    total = lax.psum(count, axis_name)
+    share = count.astype(stats.dtype) / jnp.maximum(total, 1).astype(stats.dtype)
+    mean = lax.psum(share * stats[0], axis_name)
+    variance = lax.psum(share * (stats[1] + jnp.square(stats[0] - mean)), axis_name)
+    return jnp.stack([mean, variance]), total

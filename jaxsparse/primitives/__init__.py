@@ -1,0 +1,27 @@
+"""The kernels as JAX primitives, with their derivative, batching and sharding rules."""
+
+from jaxsparse.primitives.base import Kernel
+from jaxsparse.primitives.conv import conv
+from jaxsparse.primitives.faults import enforce
+from jaxsparse.primitives.norm import affine, moments, normalize
+from jaxsparse.primitives.rows import segment_sum, take_rows
+
+# These take and give only integers, so they need no derivatives.
+unique_sites = Kernel("unique_sites")
+hard_voxelize = Kernel("hard_voxelize")
+window_sites = Kernel("window_sites")
+kernel_map = Kernel("kernel_map")
+
+__all__ = [
+    "affine",
+    "conv",
+    "enforce",
+    "hard_voxelize",
+    "kernel_map",
+    "moments",
+    "normalize",
+    "segment_sum",
+    "take_rows",
+    "unique_sites",
+    "window_sites",
+]

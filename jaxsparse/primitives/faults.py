@@ -1,0 +1,42 @@
+"""``on_fault="raise"``: a primitive that fails the program with a fault's message."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxsparse import _options
+from jaxsparse._status import Status, check, messages
+from jaxsparse.primitives.base import Kernel
+
+Tree = TypeVar("Tree")
+
+
+class _Raise(Kernel):
+    def _evaluate(self, *operands: Any, **params: Any) -> list[Array]:
+        check(Status(*operands))
+        return [jnp.zeros((), jnp.int32)]
+
+    def _batch(self, operands: Any, axes: Any, **params: Any) -> Any:
+        records = jnp.moveaxis(operands[0], axes[0], 0)
+        records = jnp.pad(records, ((0, 1), (0, 0)))  # so that an empty batch has a first row
+        return self(records[jnp.argmax(records[:, 0] != 0)], **params), [None]
+
+
+_raise = _Raise("raise_fault")
+
+
+def enforce(status: Status, op: str, tree: Tree) -> Tree:
+    """Raises the fault that ``op`` found, if any, unless faults are only flagged.
+
+    Returns ``tree``, whose integer arrays now depend on the check. The check has no declared
+    effect, so that it works under every transform, and it runs whenever one of them is used.
+    """
+    if _options.current().on_fault == "flag":
+        return tree
+    if not isinstance(status.record, jax.core.Tracer):
+        check(status)
+        return tree
+    (zero,) = _raise(status.record, messages=messages(op))
+    return jax.tree.map(lambda leaf: leaf + zero if leaf.dtype == jnp.int32 else leaf, tree)

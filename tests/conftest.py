@@ -1,0 +1,33 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+import jaxsparse as js
+from jaxsparse.backends import native
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def data():
+    """The folder of real scans and recorded outputs, which is not part of the project."""
+    folder = Path(os.environ.get("JAXSPARSE_DATA", Path(__file__).parents[2] / "shared"))
+    if not (folder / "golden").is_dir():
+        pytest.skip("no test data: set JAXSPARSE_DATA to the folder of scans and recordings")
+    return folder
+
+
+@pytest.fixture(params=["native", "xla", "emulator"])
+def backend(request):
+    """Runs a test on each backend. `native` is the CUDA module where JAX has a GPU."""
+    if request.param == "native":
+        assert native.CPU.module, native.CPU.problem
+    if request.param == "emulator":
+        emulator = pytest.importorskip("tests.emulator")
+        if problem := emulator.register():
+            pytest.skip(problem)
+    with js.options(backend=request.param):
+        yield request.param
