@@ -16,6 +16,7 @@ from jaxsparse.ops.conv import (
     strided_conv,
     submanifold_conv,
 )
+from jaxsparse.ops.hard_voxelize import Voxels, hard_voxelize
 from jaxsparse.ops.maps import KernelMap, kernel_map
 from jaxsparse.ops.voxelize import devoxelize, voxelize
 
@@ -30,12 +31,14 @@ __all__ = [
     "Sites",
     "SparseTensor",
     "Status",
+    "Voxels",
     "add",
     "check",
     "concat",
     "conv_transpose",
     "convolve",
     "devoxelize",
+    "hard_voxelize",
     "inverse_conv",
     "kernel_map",
     "models",
