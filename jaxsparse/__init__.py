@@ -8,6 +8,7 @@ from jaxsparse._options import options
 from jaxsparse._sites import Sites
 from jaxsparse._status import CapacityError, Status, check
 from jaxsparse._tensor import SparseTensor
+from jaxsparse.io import PointCloud, read_points, write_points
 from jaxsparse.ops.combine import add, concat, multiply
 from jaxsparse.ops.conv import (
     conv_transpose,
@@ -28,6 +29,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CapacityError",
     "KernelMap",
+    "PointCloud",
     "Sites",
     "SparseTensor",
     "Status",
@@ -45,9 +47,11 @@ __all__ = [
     "multiply",
     "nn",
     "options",
+    "read_points",
     "strided_conv",
     "submanifold_conv",
     "voxelize",
+    "write_points",
 ]
 
 # These import Flax or other heavy libraries, so they load on first use.
