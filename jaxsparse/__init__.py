@@ -17,8 +17,12 @@ from jaxsparse.ops.conv import (
     strided_conv,
     submanifold_conv,
 )
+from jaxsparse.ops.geometry import collapse, crop, flip, permute_axes, shift
 from jaxsparse.ops.hard_voxelize import Voxels, hard_voxelize
 from jaxsparse.ops.maps import KernelMap, kernel_map
+from jaxsparse.ops.pool import avg_pool, max_pool, subdivide, sum_pool, unpool, upsample
+from jaxsparse.ops.prune import prune, top_k, top_k_mask
+from jaxsparse.ops.samples import broadcast, global_pool, sample_counts
 from jaxsparse.ops.voxelize import devoxelize, voxelize
 
 if TYPE_CHECKING:
@@ -35,21 +39,38 @@ __all__ = [
     "Status",
     "Voxels",
     "add",
+    "avg_pool",
+    "broadcast",
     "check",
+    "collapse",
     "concat",
     "conv_transpose",
     "convolve",
+    "crop",
     "devoxelize",
+    "flip",
+    "global_pool",
     "hard_voxelize",
     "inverse_conv",
     "kernel_map",
+    "max_pool",
     "models",
     "multiply",
     "nn",
     "options",
+    "permute_axes",
+    "prune",
     "read_points",
+    "sample_counts",
+    "shift",
     "strided_conv",
+    "subdivide",
     "submanifold_conv",
+    "sum_pool",
+    "top_k",
+    "top_k_mask",
+    "unpool",
+    "upsample",
     "voxelize",
     "write_points",
 ]

@@ -46,6 +46,11 @@ def is_sequence(value: Any) -> bool:
     return isinstance(value, tuple | list | range) or getattr(value, "ndim", 0) > 0
 
 
+def frozen(value: Any) -> Any:
+    """``value`` with tuples for its lists and arrays, so that a layer can hold it as static."""
+    return tuple(map(frozen, value)) if is_sequence(value) else value
+
+
 def spread(name: str, value: Any, ndim: int) -> tuple[Any, ...]:
     """One value for each axis, from one for all or a list."""
     if not is_sequence(value):

@@ -118,7 +118,7 @@ def _reduce(
     if reduce == "first" or (reduce == "mean" and not inexact):
         merged = primitives.take_rows(features, first)
     elif reduce == "max":
-        merged = _largest(features, rows, first)
+        merged = largest(features, rows, first)
     else:
         if _arguments.is_float(features.dtype):
             wide = features.astype(xla.accumulator(features.dtype))
@@ -131,7 +131,7 @@ def _reduce(
     return poisoned(merged.astype(features.dtype), status)
 
 
-def _largest(features: Array, rows: Array, first: Array) -> Array:
+def largest(features: Array, rows: Array, first: Array) -> Array:
     """The maximum of each row's inputs. The gradient goes to the first input that attains it."""
     if not len(features):
         return xla.take(features, first)

@@ -35,6 +35,20 @@ _OPS = (
     "subtract",
     "concat",
     "batch_norm",
+    "max_pool",
+    "avg_pool",
+    "sum_pool",
+    "subdivide",
+    "prune",
+    "top_k",
+    "crop",
+    "shift",
+    "flip",
+    "permute_axes",
+    "collapse",
+    "interpolate",
+    "splat",
+    "Join",
 )
 
 

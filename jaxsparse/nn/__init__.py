@@ -4,13 +4,23 @@ from jaxsparse.nn.activation import relu
 from jaxsparse.nn.capacity import calibrate, get_capacities, set_capacities
 from jaxsparse.nn.conv import ConvTranspose, InverseConv, StridedConv, SubmanifoldConv
 from jaxsparse.nn.norm import BatchNorm
+from jaxsparse.nn.pool import AvgPool, MaxPool, Subdivide, SumPool, Unpool
+from jaxsparse.nn.sites import Collapse, Join, Prune
 
 __all__ = [
+    "AvgPool",
     "BatchNorm",
+    "Collapse",
     "ConvTranspose",
     "InverseConv",
+    "Join",
+    "MaxPool",
+    "Prune",
     "StridedConv",
+    "Subdivide",
     "SubmanifoldConv",
+    "SumPool",
+    "Unpool",
     "calibrate",
     "get_capacities",
     "relu",

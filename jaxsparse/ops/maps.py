@@ -47,9 +47,14 @@ class KernelMap:
         return jax.vmap(lambda tap: xla.neighbours(self._table, tap, width), out_axes=1)(order)
 
     @property
+    def sizes(self) -> Array:
+        """int32 ``[output capacity]``: how many input rows each output row reads."""
+        return jnp.sum(lax.population_count(self._table[..., 1]), axis=-2, dtype=jnp.int32)
+
+    @property
     def pairs(self) -> Array:
         """int32 ``[]``: how many (input row, output row) pairs there are."""
-        return jnp.sum(lax.population_count(self._table[..., 1]), axis=(-2, -1), dtype=jnp.int32)
+        return jnp.sum(self.sizes, axis=-1, dtype=jnp.int32)
 
     @property
     def nbytes(self) -> int:

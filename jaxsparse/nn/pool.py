@@ -1,0 +1,122 @@
+"""Pooling, and the ways back up, as Flax NNX modules."""
+
+from collections.abc import Callable
+
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from jaxsparse import _arguments
+from jaxsparse._arguments import PerAxis, frozen
+from jaxsparse._sites import Sites
+from jaxsparse._tensor import SparseTensor
+from jaxsparse._window import Padding, Window
+from jaxsparse.nn.capacity import Sized
+from jaxsparse.ops import pool
+from jaxsparse.ops.levels import Level
+
+
+class _Pool(Sized):
+    """The window and capacity that the three poolings have."""
+
+    _function: Callable[..., SparseTensor]
+
+    def __init__(
+        self,
+        window_shape: PerAxis,
+        strides: PerAxis,
+        *,
+        padding: Padding = None,
+        rule: str = "window",
+        capacity: int | None = None,
+        capacity_ratio: float | None = None,
+        kernel_dilation: PerAxis = 1,
+    ) -> None:
+        self.window_shape, self.strides = frozen(window_shape), frozen(strides)
+        self.padding, self.kernel_dilation = frozen(padding), frozen(kernel_dilation)
+        self.rule = _arguments.one_of("rule", rule, ("window", "floor"))
+        self._set_size(capacity, capacity_ratio)
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        shape, strides, padding = self.window_shape, self.strides, self.padding
+
+        def needed() -> Array:
+            window = Window.of(x.ndim, shape, strides, padding, self.kernel_dilation)
+            return Level.coarser(x.sites, window, self.rule).needed(x.sites)
+
+        keeps_sites = self.rule == "floor" and np.all(np.equal(strides, 1))
+        return self._function(
+            x,
+            shape,
+            strides,
+            padding=padding,
+            rule=self.rule,
+            kernel_dilation=self.kernel_dilation,
+            **({} if keeps_sites else self._size(x, needed)),
+        )
+
+
+class MaxPool(_Pool):
+    """:func:`jaxsparse.max_pool`, with its arguments. :func:`calibrate` sets its capacity.
+
+    Example:
+        >>> x = js.SparseTensor.from_coords([[0], [1], [2], [3]], jnp.ones((4, 1)))
+        >>> js.nn.calibrate(nnx.Sequential(js.nn.MaxPool(2, 2)), [x], headroom=1)
+        {'layers.0': 0.5}
+    """
+
+    _function = staticmethod(pool.max_pool)
+
+
+class AvgPool(_Pool):
+    """:func:`jaxsparse.avg_pool`, with its arguments. :func:`calibrate` sets its capacity."""
+
+    _function = staticmethod(pool.avg_pool)
+
+
+class SumPool(_Pool):
+    """:func:`jaxsparse.sum_pool`, with its arguments. :func:`calibrate` sets its capacity."""
+
+    _function = staticmethod(pool.sum_pool)
+
+
+class Unpool(nnx.Module):
+    """:func:`jaxsparse.unpool`, with its arguments: ``layer(x, onto)``."""
+
+    def __init__(
+        self,
+        window_shape: PerAxis,
+        strides: PerAxis,
+        *,
+        padding: Padding = None,
+        kernel_dilation: PerAxis = 1,
+        reduce: str = "mean",
+    ) -> None:
+        self.window = frozen((window_shape, strides, padding, kernel_dilation))
+        self.reduce = _arguments.one_of("reduce", reduce, ("mean", "sum"))
+
+    def __call__(self, x: SparseTensor, onto: SparseTensor | Sites) -> SparseTensor:
+        shape, strides, padding, dilation = self.window
+        return pool.unpool(
+            x, onto, shape, strides, padding=padding, kernel_dilation=dilation, reduce=self.reduce
+        )
+
+
+class Subdivide(Sized):
+    """:func:`jaxsparse.subdivide`, with its arguments. :func:`calibrate` sets its capacity."""
+
+    def __init__(
+        self,
+        factor: PerAxis,
+        *,
+        output_shape: PerAxis | None = None,
+        capacity: int | None = None,
+        capacity_ratio: float | None = None,
+    ) -> None:
+        self.factor, self.output_shape = frozen(factor), frozen(output_shape)
+        self._set_size(capacity, capacity_ratio)
+
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        factor, shape = self.factor, self.output_shape
+        size = self._size(x, lambda: pool.subdivision(x, factor, shape).needed(x.sites))
+        return pool.subdivide(x, factor, output_shape=shape, **size)
