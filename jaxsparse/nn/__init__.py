@@ -3,6 +3,7 @@
 from jaxsparse.nn.activation import relu
 from jaxsparse.nn.capacity import calibrate, get_capacities, set_capacities
 from jaxsparse.nn.conv import ConvTranspose, InverseConv, StridedConv, SubmanifoldConv
+from jaxsparse.nn.group_conv import SpatialGroupConv, SpatialGroupConvV2
 from jaxsparse.nn.norm import BatchNorm
 from jaxsparse.nn.pool import AvgPool, MaxPool, Subdivide, SumPool, Unpool
 from jaxsparse.nn.sites import Collapse, Join, Prune
@@ -16,6 +17,8 @@ __all__ = [
     "Join",
     "MaxPool",
     "Prune",
+    "SpatialGroupConv",
+    "SpatialGroupConvV2",
     "StridedConv",
     "Subdivide",
     "SubmanifoldConv",

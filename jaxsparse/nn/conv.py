@@ -64,8 +64,10 @@ class _Conv(nnx.Module):
     def _window(self, x: SparseTensor) -> Window:
         return Window.of(x.ndim, self.kernel_size, self.strides, self.padding, self.kernel_dilation)
 
-    def _run(self, function: Any, x: SparseTensor, *args: Any, **kwargs: Any) -> SparseTensor:
-        kernel = self.kernel.get_value()
+    def _run(
+        self, function: Any, x: SparseTensor, *args: Any, kernel: Any = None, **kwargs: Any
+    ) -> SparseTensor:
+        kernel = self.kernel.get_value() if kernel is None else kernel
         if self.dtype is not None:
             features = require_tensor(type(self).__name__, x).features
             x, kernel = x.with_features(features.astype(self.dtype)), kernel.astype(self.dtype)
@@ -121,8 +123,9 @@ class SubmanifoldConv(_Conv):
     ) -> None:
         super().__init__(in_features, out_features, kernel_size, 1, **kwargs)
 
-    def __call__(self, x: SparseTensor) -> SparseTensor:
-        return self._run(conv.submanifold_conv, x)
+    def __call__(self, x: SparseTensor, *, kernel: Array | None = None) -> SparseTensor:
+        """Convolves ``x``. A ``kernel`` computed in the step stands in for the stored one."""
+        return self._run(conv.submanifold_conv, x, kernel=kernel)
 
 
 class StridedConv(_Conv, Sized):
