@@ -1,10 +1,41 @@
 """The field's standard networks, as Flax NNX modules."""
 
-from jaxsparse.models.minkunet import MinkUNet, MinkUNet14, MinkUNet18, MinkUNet34
+from jaxsparse.models.detection import (
+    BackboneOutput,
+    LargeKernel3D,
+    VoxelBackBone8x,
+    VoxelResBackBone8x,
+    birds_eye_view,
+)
+from jaxsparse.models.encoders import MeanVFE, PillarVFE
+from jaxsparse.models.inverse_net import InverseNet
+from jaxsparse.models.minkunet import (
+    MinkUNet,
+    MinkUNet14,
+    MinkUNet14A,
+    MinkUNet18,
+    MinkUNet18A,
+    MinkUNet34,
+    MinkUNet34C,
+)
+from jaxsparse.models.resnet import SparseResNet21D, SparseResUNet42
 
 __all__ = [
+    "BackboneOutput",
+    "InverseNet",
+    "LargeKernel3D",
+    "MeanVFE",
     "MinkUNet",
     "MinkUNet14",
+    "MinkUNet14A",
     "MinkUNet18",
+    "MinkUNet18A",
     "MinkUNet34",
+    "MinkUNet34C",
+    "PillarVFE",
+    "SparseResNet21D",
+    "SparseResUNet42",
+    "VoxelBackBone8x",
+    "VoxelResBackBone8x",
+    "birds_eye_view",
 ]

@@ -1,6 +1,6 @@
 """MinkUNet, the residual U-Net of Choy, Gwak and Savarese (2019)."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from flax import nnx
@@ -12,10 +12,59 @@ from jaxsparse._tensor import SparseTensor
 from jaxsparse.models.blocks import Builder
 from jaxsparse.ops.combine import concat
 
-_PLANES = (32, 64, 128, 256, 256, 128, 96, 96)
+PLANES = (32, 64, 128, 256, 256, 128, 96, 96)
+_PLANES_A = (32, 64, 128, 256, 128, 128, 96, 96)
 
 
-class MinkUNet(nnx.Module):
+class UNet(nnx.Module):
+    """A stem, then residual stages that halve the resolution, then as many that restore it."""
+
+    def __init__(
+        self,
+        make: Builder,
+        stem: Callable[[SparseTensor], SparseTensor],
+        stem_features: int,
+        planes: Sequence[int],
+        depths: int | Sequence[int],
+    ) -> None:
+        depths = [depths] * len(planes) if isinstance(depths, int) else depths
+        if not len(planes) or len(planes) % 2 or len(depths) != len(planes):
+            raise ValueError(
+                "planes must list a width for each stage down and each stage up, so an even "
+                f"number, and depths as many; got {len(planes)} planes and {len(depths)} depths."
+            )
+        stages = [
+            (static_int("planes", width), static_int("depths", depth))
+            for width, depth in zip(planes, depths, strict=True)
+        ]
+        levels = len(stages) // 2
+        self.stem = stem
+        self.down: nnx.List[Any] = nnx.List()
+        self.encoder: nnx.List[Any] = nnx.List()
+        self.up: nnx.List[Any] = nnx.List()
+        self.decoder: nnx.List[Any] = nnx.List()
+        current, skips = stem_features, []
+        for width, depth in stages[:levels]:
+            self.down.append(make.unit(nn.StridedConv, current, current, 2, 2, rule="floor"))
+            self.encoder.append(make.stack(current, width, depth))
+            current, skips = width, [*skips, current]
+        for width, depth in stages[levels:]:
+            self.up.append(make.unit(nn.InverseConv, current, width, 2, 2))
+            self.decoder.append(make.stack(width + skips.pop(), width, depth))
+            current = width
+
+    def stages(self, x: SparseTensor) -> Iterator[SparseTensor]:
+        """The output of the stem, and then of each stage."""
+        skips = []
+        yield (x := self.stem(x))
+        for down, blocks in zip(self.down, self.encoder, strict=True):
+            skips.append(x)
+            yield (x := blocks(down(x)))
+        for up, blocks, skip in zip(self.up, self.decoder, reversed(skips), strict=True):
+            yield (x := blocks(concat([up(x, skip), skip])))
+
+
+class MinkUNet(UNet):
     """A U-Net that gives logits ``[capacity, num_classes]`` on the sites of its input.
 
     Args:
@@ -42,7 +91,7 @@ class MinkUNet(nnx.Module):
         in_features: int,
         num_classes: int,
         *,
-        planes: Sequence[int] = _PLANES,
+        planes: Sequence[int] = PLANES,
         depths: int | Sequence[int] = 1,
         stem_features: int = 32,
         stem_kernel_size: int = 5,
@@ -51,42 +100,14 @@ class MinkUNet(nnx.Module):
         axis_name: Hashable | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        depths = [depths] * len(planes) if isinstance(depths, int) else depths
-        if not len(planes) or len(planes) % 2 or len(depths) != len(planes):
-            raise ValueError(
-                "planes must list a width for each stage down and each stage up, so an even "
-                f"number, and depths as many; got {len(planes)} planes and {len(depths)} depths."
-            )
-        stages = [
-            (static_int("planes", width), static_int("depths", depth))
-            for width, depth in zip(planes, depths, strict=True)
-        ]
-        levels = len(stages) // 2
         make = Builder(rngs, ndim, dtype, axis_name)
-        self.stem = make.unit(nn.SubmanifoldConv, in_features, stem_features, stem_kernel_size)
-        self.down: nnx.List[Any] = nnx.List()
-        self.encoder: nnx.List[Any] = nnx.List()
-        self.up: nnx.List[Any] = nnx.List()
-        self.decoder: nnx.List[Any] = nnx.List()
-        current, skips = stem_features, []
-        for width, depth in stages[:levels]:
-            self.down.append(make.unit(nn.StridedConv, current, current, 2, 2, rule="floor"))
-            self.encoder.append(make.stack(current, width, depth))
-            current, skips = width, [*skips, current]
-        for width, depth in stages[levels:]:
-            self.up.append(make.unit(nn.InverseConv, current, width, 2, 2))
-            self.decoder.append(make.stack(width + skips.pop(), width, depth))
-            current = width
-        self.head = make.conv(nn.SubmanifoldConv, current, num_classes, 1, use_bias=True)
+        stem = make.unit(nn.SubmanifoldConv, in_features, stem_features, stem_kernel_size)
+        super().__init__(make, stem, stem_features, planes, depths)
+        self.head = make.conv(nn.SubmanifoldConv, planes[-1], num_classes, 1, use_bias=True)
 
     def __call__(self, x: SparseTensor) -> SparseTensor:
-        x, skips = self.stem(x), []
-        for down, blocks in zip(self.down, self.encoder, strict=True):
-            skips.append(x)
-            x = blocks(down(x))
-        for up, blocks, skip in zip(self.up, self.decoder, reversed(skips), strict=True):
-            x = blocks(concat([up(x, skip), skip]))
-        return self.head(x)
+        *_, last = self.stages(x)
+        return self.head(last)
 
 
 class MinkUNet14(MinkUNet):
@@ -108,3 +129,20 @@ class MinkUNet34(MinkUNet):
 
     def __init__(self, in_features: int, num_classes: int, **kwargs: Any) -> None:
         super().__init__(in_features, num_classes, depths=(2, 3, 4, 6, 2, 2, 2, 2), **kwargs)
+
+
+class MinkUNet14A(MinkUNet14):
+    """:class:`MinkUNet14` with a narrower first stage going up."""
+
+    def __init__(self, in_features: int, num_classes: int, **kwargs: Any) -> None:
+        super().__init__(in_features, num_classes, planes=_PLANES_A, **kwargs)
+
+
+class MinkUNet18A(MinkUNet18):
+    """:class:`MinkUNet18` with a narrower first stage going up."""
+
+    def __init__(self, in_features: int, num_classes: int, **kwargs: Any) -> None:
+        super().__init__(in_features, num_classes, planes=_PLANES_A, **kwargs)
+
+
+MinkUNet34C = MinkUNet34
