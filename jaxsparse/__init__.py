@@ -19,14 +19,16 @@ from jaxsparse.ops.conv import (
 )
 from jaxsparse.ops.geometry import collapse, crop, flip, permute_axes, shift
 from jaxsparse.ops.hard_voxelize import Voxels, hard_voxelize
-from jaxsparse.ops.maps import KernelMap, kernel_map
+from jaxsparse.ops.interpolate import interpolate, splat
+from jaxsparse.ops.maps import KernelMap, kernel_map, offset_map
 from jaxsparse.ops.pool import avg_pool, max_pool, subdivide, sum_pool, unpool, upsample
 from jaxsparse.ops.prune import prune, top_k, top_k_mask
+from jaxsparse.ops.rowwise import group_norm, instance_norm, layer_norm, map_features, rms_norm
 from jaxsparse.ops.samples import broadcast, global_pool, sample_counts
 from jaxsparse.ops.voxelize import devoxelize, voxelize
 
 if TYPE_CHECKING:
-    from jaxsparse import models, nn
+    from jaxsparse import linen, models, nn
 
 __version__ = "0.1.0"
 
@@ -50,19 +52,28 @@ __all__ = [
     "devoxelize",
     "flip",
     "global_pool",
+    "group_norm",
     "hard_voxelize",
+    "instance_norm",
+    "interpolate",
     "inverse_conv",
     "kernel_map",
+    "layer_norm",
+    "linen",
+    "map_features",
     "max_pool",
     "models",
     "multiply",
     "nn",
+    "offset_map",
     "options",
     "permute_axes",
     "prune",
     "read_points",
+    "rms_norm",
     "sample_counts",
     "shift",
+    "splat",
     "strided_conv",
     "subdivide",
     "submanifold_conv",
@@ -76,7 +87,7 @@ __all__ = [
 ]
 
 # These import Flax or other heavy libraries, so they load on first use.
-_LAZY = ("models", "nn")
+_LAZY = ("linen", "models", "nn")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -20,7 +20,7 @@ from jaxsparse._merge import Cells, merge, samples
 from jaxsparse._sites import Sites, arrays, common_sites, describe, here
 from jaxsparse._status import Status, poisoned
 from jaxsparse._tables import find_rows, tables
-from jaxsparse._window import Padding, Window
+from jaxsparse._window import Padding, Stencil, Window
 from jaxsparse.backends import xla
 
 Data = ArrayLike | Sequence[Any]
@@ -137,15 +137,25 @@ class SparseTensor:
         return self.with_features(xla.masked(self.features, self.count).astype(dtype))
 
     def with_map(
-        self, kernel_size: PerAxis, *, kernel_dilation: PerAxis = 1, padding: Padding = None
+        self,
+        kernel_size: PerAxis | None = None,
+        *,
+        kernel_dilation: PerAxis = 1,
+        padding: Padding = None,
+        offsets: Data | None = None,
     ) -> "SparseTensor":
-        """Attaches the submanifold kernel map of this window, as leaves of the pytree.
+        """Attaches the submanifold kernel map of a window, or of ``offsets``, as pytree leaves.
 
         Layers share their maps by themselves within one trace. Call this before ``scan``,
         ``checkpoint`` or a second ``jit``, so that the layers inside do not build it again.
         """
+        if (kernel_size is None) == (offsets is None):
+            raise TypeError("with_map takes either a kernel_size or offsets=.")
+        if kernel_size is None:
+            stencil = Stencil.of(self.ndim, offsets)
+        else:
+            stencil = Window.of(self.ndim, kernel_size, 1, padding, kernel_dilation).stencil
         sites = here(self.sites)
-        stencil = Window.of(self.ndim, kernel_size, 1, padding, kernel_dilation).stencil
         maps = dict(sorted({**sites._maps, stencil: tables(sites, sites, stencil)}.items()))
         return SparseTensor(dataclasses.replace(sites, _maps=maps), self.features)
 

@@ -4,7 +4,10 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
 
 from jaxsparse._arguments import Ints, PerAxis, is_sequence, per_axis, spread
 from jaxsparse._limits import MAX_REACH, MAX_RUN_WIDTH, MAX_TAPS
@@ -19,9 +22,44 @@ class Stencil(NamedTuple):
     width: int
     strides: Ints
 
+    @classmethod
+    def of(cls, ndim: int, offsets: Any, strides: PerAxis = 1) -> "Stencil":
+        """Users' ``offsets[taps, ndim]``, in the longest runs that keep their order."""
+        taps = checked_offsets(offsets)
+        if taps.shape[1] != ndim:
+            raise ValueError(
+                f"offsets must have a column for each of {ndim} axes; got {taps.shape}."
+            )
+        follows = np.all(np.diff(taps, axis=0) == np.eye(ndim, dtype=int)[-1], axis=1)
+        lengths = math.gcd(len(taps), *(np.flatnonzero(~follows) + 1))
+        width = next(w for w in range(MAX_RUN_WIDTH, 0, -1) if lengths % w == 0)
+        strides = per_axis("strides", strides, ndim, 1, MAX_REACH)
+        return cls(tuple(taps[::width].ravel().tolist()), width, strides)
+
     @property
     def taps(self) -> int:
         return len(self.offsets) // len(self.strides) * self.width
+
+
+def checked_offsets(offsets: Any) -> np.ndarray:
+    """``offsets`` as integers ``[taps, ndim]``."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(offsets)):
+        raise TypeError(
+            "offsets are static, so they cannot be traced. Pass a list or a NumPy array."
+        )
+    taps = np.asarray(offsets)
+    if taps.ndim != 2 or taps.dtype.kind not in "iu" or not taps.size or len(taps) > MAX_TAPS:
+        raise ValueError(
+            f"offsets must be integers of shape [taps, ndim], with 1 to {MAX_TAPS} taps; got "
+            f"{taps.dtype} of shape {taps.shape}."
+        )
+    if taps.min() < -MAX_REACH or taps.max() > MAX_REACH:
+        raise ValueError(
+            f"offsets must lie within +-{MAX_REACH}; got {taps.min()} to {taps.max()}."
+        )
+    if len(np.unique(taps, axis=0)) != len(taps):
+        raise ValueError("offsets lists a cell twice. Remove the repeats, as np.unique does.")
+    return taps.astype(np.int64)
 
 
 @functools.lru_cache(maxsize=256)

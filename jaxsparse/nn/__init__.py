@@ -4,19 +4,38 @@ from jaxsparse.nn.activation import relu
 from jaxsparse.nn.capacity import calibrate, get_capacities, set_capacities
 from jaxsparse.nn.conv import ConvTranspose, InverseConv, StridedConv, SubmanifoldConv
 from jaxsparse.nn.group_conv import SpatialGroupConv, SpatialGroupConvV2
+from jaxsparse.nn.mapped import ConvOnto, OffsetConv
 from jaxsparse.nn.norm import BatchNorm
 from jaxsparse.nn.pool import AvgPool, MaxPool, Subdivide, SumPool, Unpool
+from jaxsparse.nn.rowwise import (
+    Dropout,
+    GroupNorm,
+    InstanceNorm,
+    LayerNorm,
+    Linear,
+    MapFeatures,
+    RMSNorm,
+)
 from jaxsparse.nn.sites import Collapse, Join, Prune
 
 __all__ = [
     "AvgPool",
     "BatchNorm",
     "Collapse",
+    "ConvOnto",
     "ConvTranspose",
+    "Dropout",
+    "GroupNorm",
+    "InstanceNorm",
     "InverseConv",
     "Join",
+    "LayerNorm",
+    "Linear",
+    "MapFeatures",
     "MaxPool",
+    "OffsetConv",
     "Prune",
+    "RMSNorm",
     "SpatialGroupConv",
     "SpatialGroupConvV2",
     "StridedConv",

@@ -11,12 +11,12 @@ from jaxsparse import _arguments
 from jaxsparse._arguments import PerAxis
 from jaxsparse._limits import MAX_AXES
 from jaxsparse._sites import Sites
-from jaxsparse._tensor import SparseTensor, require_tensor
+from jaxsparse._tensor import SparseTensor
 from jaxsparse._window import Padding, Window
 from jaxsparse.nn.capacity import Sized
 from jaxsparse.ops import conv
+from jaxsparse.ops.layer import kernel_shape, run_layer
 from jaxsparse.ops.levels import Level
-from jaxsparse.ops.norm import add_bias
 
 
 class _Conv(nnx.Module):
@@ -41,21 +41,14 @@ class _Conv(nnx.Module):
         bias_init: Initializer = nnx.initializers.zeros,
         rngs: nnx.Rngs,
     ) -> None:
-        self.in_features = _arguments.static_int("in_features", in_features)
-        self.out_features = _arguments.static_int("out_features", out_features)
-        groups = _arguments.static_int("feature_group_count", feature_group_count)
-        if in_features % groups or out_features % groups:
-            raise ValueError(
-                f"in_features ({in_features}) and out_features ({out_features}) must be multiples "
-                f"of feature_group_count ({groups})."
-            )
         window = layer_window(ndim, kernel_size, strides, padding, kernel_dilation)
+        shape = kernel_shape(window.size, in_features, out_features, feature_group_count)
+        self.in_features, self.out_features = int(in_features), int(out_features)
         self.ndim = len(window.size)
         self.kernel_size, self.strides = window.size, window.strides
         self.padding = tuple(zip(window.low, window.high, strict=True))
-        self.kernel_dilation, self.feature_group_count = window.dilation, groups
+        self.kernel_dilation, self.feature_group_count = window.dilation, int(feature_group_count)
         self.dtype, self.precision = dtype, precision
-        shape = (*window.size, in_features // groups, out_features)
         self.kernel = nnx.Param(kernel_init(rngs.params(), shape, param_dtype))
         self.bias: nnx.Param[Array] | None = nnx.data(
             nnx.Param(bias_init(rngs.params(), (out_features,), param_dtype)) if use_bias else None
@@ -68,20 +61,8 @@ class _Conv(nnx.Module):
         self, function: Any, x: SparseTensor, *args: Any, kernel: Any = None, **kwargs: Any
     ) -> SparseTensor:
         kernel = self.kernel.get_value() if kernel is None else kernel
-        if self.dtype is not None:
-            features = require_tensor(type(self).__name__, x).features
-            x, kernel = x.with_features(features.astype(self.dtype)), kernel.astype(self.dtype)
-        y = function(
-            x,
-            kernel,
-            *args,
-            padding=self.padding,
-            kernel_dilation=self.kernel_dilation,
-            feature_group_count=self.feature_group_count,
-            precision=self.precision,
-            **kwargs,
-        )
-        return y if self.bias is None else add_bias(y, self.bias.get_value())
+        bias = None if self.bias is None else self.bias.get_value()
+        return run_layer(self, function, x, kernel, bias, *args, **kwargs)
 
 
 def layer_window(

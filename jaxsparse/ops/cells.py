@@ -15,7 +15,7 @@ from jaxsparse._grid import grid_shape
 from jaxsparse._merge import Cells
 from jaxsparse._status import Fault, Status, fault
 
-_SATURATED = 2.0**31 - 128  # the largest float32 that fits in int32
+SATURATED = 2.0**31 - 128  # the largest float32 that fits in int32
 
 
 class Lattice(NamedTuple):
@@ -48,7 +48,7 @@ class Lattice(NamedTuple):
         given = Cells.of(points, batch, mask)
         if not any(jnp.issubdtype(points.dtype, kind) for kind in (jnp.floating, jnp.integer)):
             raise TypeError(f"{op} needs points that are real numbers; got {points.dtype}.")
-        if isinstance(points, np.ndarray) and points.dtype.itemsize >= 8:
+        if in_float64(points):
             with np.errstate(invalid="ignore", over="ignore"):
                 coords, inside = self._floor(np, (points - np.array(self.low)) / self.size, points)
             return Cells(coords, given.batch, inside if mask is None else given.valid & inside), []
@@ -57,11 +57,16 @@ class Lattice(NamedTuple):
 
     def _floor(self, xp: Any, quotient: AnyArray, points: AnyArray) -> tuple[Any, Any]:
         finite = xp.isfinite(points)
-        cells = xp.floor(xp.clip(xp.where(finite, quotient, 0), -_SATURATED, _SATURATED))
+        cells = xp.floor(xp.clip(xp.where(finite, quotient, 0), -SATURATED, SATURATED))
         cells = cells.astype(np.int32)
         if self.shape is not None:
             finite = finite & (cells >= 0) & (cells < np.array(self.shape, np.int32))
         return cells, finite.all(axis=1)
+
+
+def in_float64(points: AnyArray) -> bool:
+    """Whether ``points`` are still on the host, with more digits than JAX would keep."""
+    return isinstance(points, np.ndarray) and points.dtype.itemsize >= 8
 
 
 def _numbers(name: str, value: Any, ndim: int) -> tuple[float, ...]:
@@ -90,5 +95,5 @@ def _cells(
     reach = jnp.max(jnp.abs(points), axis=0, where=valid[:, None], initial=0)
     coarse = 4 * jnp.spacing(reach) > size
     axis = jnp.argmax(coarse)
-    found = jnp.minimum(reach[axis], _SATURATED)
+    found = jnp.minimum(reach[axis], SATURATED)
     return coords, valid, fault(coarse.any(), Fault.COARSE_FLOATS, op, axis, found)

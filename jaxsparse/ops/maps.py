@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jaxsparse._arguments import Ints, PerAxis
 from jaxsparse._grid import show_scale
 from jaxsparse._sites import Sites, here, inheriting
 from jaxsparse._tables import tables
-from jaxsparse._tensor import SparseTensor, require_sites
+from jaxsparse._tensor import Data, SparseTensor, require_sites
 from jaxsparse._window import Padding, Stencil, Window
 from jaxsparse.backends import xla
 
@@ -117,8 +118,34 @@ def kernel_map(
         5
     """
     fine = require_sites("kernel_map", x, "x")
-    coarse = fine if onto is None else require_sites("kernel_map", onto, "onto")
     window = Window.of(fine.ndim, kernel_size, strides, padding, kernel_dilation)
+    return _onto("kernel_map", fine, onto, window.stencil, window.size)
+
+
+def offset_map(
+    x: SparseTensor | Sites,
+    offsets: Data,
+    *,
+    onto: SparseTensor | Sites | None = None,
+    strides: PerAxis = 1,
+) -> KernelMap:
+    """:func:`kernel_map` for a kernel of any shape, such as a cross or a ring.
+
+    Tap ``t`` of output cell ``o`` reads input cell ``o * strides + offsets[t]``, for static integer
+    ``offsets[taps, ndim]``. :func:`convolve` then takes a kernel ``[taps, in, out]``.
+
+    Example:
+        >>> x = js.SparseTensor.from_coords([[0], [5]], [[1.0], [10.0]])
+        >>> js.convolve(x, jnp.ones((2, 1, 1)), js.offset_map(x, [[-5], [5]])).features.tolist()
+        [[10.0], [1.0]]
+    """
+    fine = require_sites("offset_map", x, "x")
+    stencil = Stencil.of(fine.ndim, offsets, strides)
+    return _onto("offset_map", fine, onto, stencil, (stencil.taps,))
+
+
+def _onto(op: str, fine: Sites, onto: Any, stencil: Stencil, kernel_size: Ints) -> KernelMap:
+    coarse = fine if onto is None else require_sites(op, onto, "onto")
     advice = "Give onto the scale x.scale * strides, as from_coords(..., scale=) does."
-    require_levels("kernel_map", fine, coarse, window.strides, advice)
-    return link(fine, inheriting(coarse, fine.status), window.stencil, window.size)
+    require_levels(op, fine, coarse, stencil.strides, advice)
+    return link(fine, inheriting(coarse, fine.status), stencil, kernel_size)

@@ -1,0 +1,157 @@
+"""The convolutions and batch norm as Flax Linen modules.
+
+They call the same functions as the NNX layers of ``jaxsparse.nn``, and name their variables alike.
+As usual in Linen, the input channels and the spatial axes are those of the first input.
+
+Example:
+    >>> x = js.SparseTensor.from_coords([[0, 0], [0, 1]], jnp.ones((2, 4)))
+    >>> layer = js.linen.SubmanifoldConv(16, 3)
+    >>> variables = layer.init(jax.random.key(0), x)
+    >>> variables["params"]["kernel"].shape, layer.apply(variables, x).features.shape
+    ((3, 3, 4, 16), (2, 16))
+"""
+
+from collections.abc import Callable, Hashable
+from dataclasses import KW_ONLY
+from typing import Any
+
+import jax.numpy as jnp
+from flax import linen
+from flax.typing import Dtype, Initializer, PrecisionLike
+
+from jaxsparse._arguments import PerAxis
+from jaxsparse._sites import Sites
+from jaxsparse._tensor import SparseTensor, require_tensor
+from jaxsparse._window import Padding, Window
+from jaxsparse.ops import conv
+from jaxsparse.ops.layer import kernel_shape, run_layer
+from jaxsparse.ops.norm import batch_norm
+
+__all__ = ["BatchNorm", "ConvTranspose", "InverseConv", "StridedConv", "SubmanifoldConv"]
+
+
+class _Conv(linen.Module):
+    features: int
+    kernel_size: PerAxis
+    _: KW_ONLY
+    padding: Padding = None
+    kernel_dilation: PerAxis = 1
+    feature_group_count: int = 1
+    use_bias: bool = True
+    dtype: Dtype | None = None
+    param_dtype: Dtype = jnp.float32
+    precision: PrecisionLike = None
+    kernel_init: Initializer = linen.initializers.lecun_normal()
+    bias_init: Initializer = linen.initializers.zeros
+
+    @linen.nowrap
+    def _run(
+        self, function: Callable[..., SparseTensor], x: SparseTensor, *args: Any, **kwargs: Any
+    ) -> SparseTensor:
+        size = Window.of(require_tensor(type(self).__name__, x).ndim, self.kernel_size).size
+        shape = kernel_shape(size, x.channels, self.features, self.feature_group_count)
+        kernel, bias = self.param("kernel", self.kernel_init, shape, self.param_dtype), None
+        if self.use_bias:
+            bias = self.param("bias", self.bias_init, shape[-1:], self.param_dtype)
+        return run_layer(self, function, x, kernel, bias, *args, **kwargs)
+
+
+class SubmanifoldConv(_Conv):
+    """``SubmanifoldConv(features, kernel_size)``, with the keywords of its NNX twin."""
+
+    @linen.compact
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        return self._run(conv.submanifold_conv, x)
+
+
+class StridedConv(_Conv):
+    """``StridedConv(features, kernel_size, strides)``, with the keywords of its NNX twin."""
+
+    strides: PerAxis
+    _: KW_ONLY
+    rule: str = "window"
+    capacity: int | None = None
+    capacity_ratio: float | None = None
+
+    @linen.compact
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        size = {"capacity": self.capacity, "capacity_ratio": self.capacity_ratio}
+        return self._run(conv.strided_conv, x, self.strides, rule=self.rule, **size)
+
+
+class InverseConv(_Conv):
+    """``InverseConv(features, kernel_size, strides)(x, onto)``, with its NNX twin's keywords."""
+
+    strides: PerAxis
+
+    @linen.compact
+    def __call__(self, x: SparseTensor, onto: SparseTensor | Sites) -> SparseTensor:
+        return self._run(conv.inverse_conv, x, onto, self.strides)
+
+
+class ConvTranspose(_Conv):
+    """``ConvTranspose(features, kernel_size, strides)``, with the keywords of its NNX twin."""
+
+    strides: PerAxis
+    _: KW_ONLY
+    output_shape: PerAxis | None = None
+    capacity: int | None = None
+    capacity_ratio: float | None = None
+
+    @linen.compact
+    def __call__(self, x: SparseTensor) -> SparseTensor:
+        size = {"capacity": self.capacity, "capacity_ratio": self.capacity_ratio}
+        shape = self.output_shape
+        return self._run(conv.conv_transpose, x, self.strides, output_shape=shape, **size)
+
+
+class BatchNorm(linen.Module):
+    """Batch normalisation over live rows, with the keywords of its NNX twin.
+
+    As in Linen's own, ``use_running_average`` goes to either the constructor or the call, and the
+    statistics are ``mean`` and ``var`` in the ``batch_stats`` collection.
+    """
+
+    use_running_average: bool | None = None
+    _: KW_ONLY
+    momentum: float = 0.99
+    epsilon: float = 1e-5
+    dtype: Dtype | None = None
+    param_dtype: Dtype = jnp.float32
+    use_bias: bool = True
+    use_scale: bool = True
+    bias_init: Initializer = linen.initializers.zeros
+    scale_init: Initializer = linen.initializers.ones
+    axis_name: Hashable | None = None
+
+    @linen.compact
+    def __call__(
+        self,
+        x: SparseTensor,
+        use_running_average: bool | None = None,
+        *,
+        residual: SparseTensor | None = None,
+        relu: bool = False,
+    ) -> SparseTensor:
+        stored = linen.merge_param(
+            "use_running_average", self.use_running_average, use_running_average
+        )
+        shape, dtype = (require_tensor("BatchNorm", x).channels,), self.param_dtype
+        mean = self.variable("batch_stats", "mean", jnp.zeros, shape, jnp.float32)
+        variance = self.variable("batch_stats", "var", jnp.ones, shape, jnp.float32)
+        y, running = batch_norm(
+            x,
+            self.param("scale", self.scale_init, shape, dtype) if self.use_scale else None,
+            self.param("bias", self.bias_init, shape, dtype) if self.use_bias else None,
+            (mean.value, variance.value),
+            use_running_average=stored,
+            momentum=self.momentum,
+            epsilon=self.epsilon,
+            axis_name=None if self.is_initializing() else self.axis_name,
+            dtype=self.dtype,
+            residual=residual,
+            relu=relu,
+        )
+        if not stored and not self.is_initializing():
+            mean.value, variance.value = running
+        return y
