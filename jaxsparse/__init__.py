@@ -9,6 +9,7 @@ from jaxsparse._sites import Sites
 from jaxsparse._status import CapacityError, Status, check
 from jaxsparse._tensor import SparseTensor
 from jaxsparse.io import PointCloud, read_points, write_points
+from jaxsparse.ops.collate import PointBatch, collate
 from jaxsparse.ops.combine import add, concat, multiply
 from jaxsparse.ops.conv import (
     conv_transpose,
@@ -35,6 +36,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CapacityError",
     "KernelMap",
+    "PointBatch",
     "PointCloud",
     "Sites",
     "SparseTensor",
@@ -45,6 +47,7 @@ __all__ = [
     "broadcast",
     "check",
     "collapse",
+    "collate",
     "concat",
     "conv_transpose",
     "convolve",

@@ -49,6 +49,8 @@ _OPS = (
     "interpolate",
     "splat",
     "Join",
+    "devoxelize",
+    "focal_conv",
 )
 
 

@@ -8,6 +8,7 @@ from jaxsparse.models.detection import (
     birds_eye_view,
 )
 from jaxsparse.models.encoders import MeanVFE, PillarVFE
+from jaxsparse.models.focal import FocalOutput, FocalVoxelBackBone8x, in_boxes
 from jaxsparse.models.inverse_net import InverseNet
 from jaxsparse.models.minkunet import (
     MinkUNet,
@@ -22,6 +23,8 @@ from jaxsparse.models.resnet import SparseResNet21D, SparseResUNet42
 
 __all__ = [
     "BackboneOutput",
+    "FocalOutput",
+    "FocalVoxelBackBone8x",
     "InverseNet",
     "LargeKernel3D",
     "MeanVFE",
@@ -38,4 +41,5 @@ __all__ = [
     "VoxelBackBone8x",
     "VoxelResBackBone8x",
     "birds_eye_view",
+    "in_boxes",
 ]

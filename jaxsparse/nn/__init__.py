@@ -3,9 +3,11 @@
 from jaxsparse.nn.activation import relu
 from jaxsparse.nn.capacity import calibrate, get_capacities, set_capacities
 from jaxsparse.nn.conv import ConvTranspose, InverseConv, StridedConv, SubmanifoldConv
+from jaxsparse.nn.focal import FocalConv, focal_loss
 from jaxsparse.nn.group_conv import SpatialGroupConv, SpatialGroupConvV2
 from jaxsparse.nn.mapped import ConvOnto, OffsetConv
 from jaxsparse.nn.norm import BatchNorm
+from jaxsparse.nn.points import OnPoints, Voxelize
 from jaxsparse.nn.pool import AvgPool, MaxPool, Subdivide, SumPool, Unpool
 from jaxsparse.nn.rowwise import (
     Dropout,
@@ -25,6 +27,7 @@ __all__ = [
     "ConvOnto",
     "ConvTranspose",
     "Dropout",
+    "FocalConv",
     "GroupNorm",
     "InstanceNorm",
     "InverseConv",
@@ -34,6 +37,7 @@ __all__ = [
     "MapFeatures",
     "MaxPool",
     "OffsetConv",
+    "OnPoints",
     "Prune",
     "RMSNorm",
     "SpatialGroupConv",
@@ -43,7 +47,9 @@ __all__ = [
     "SubmanifoldConv",
     "SumPool",
     "Unpool",
+    "Voxelize",
     "calibrate",
+    "focal_loss",
     "get_capacities",
     "relu",
     "set_capacities",

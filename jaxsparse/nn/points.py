@@ -1,0 +1,105 @@
+"""Layers that take points, so that ``calibrate`` sizes the first level too."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from jaxsparse._arguments import one_of
+from jaxsparse._grid import asked_capacity
+from jaxsparse._merge import REDUCTIONS
+from jaxsparse._sites import common_sites
+from jaxsparse._tensor import Data, SparseTensor, require_tensor
+from jaxsparse.nn.capacity import Sized
+from jaxsparse.ops.collate import PointBatch
+from jaxsparse.ops.voxelize import devoxelize, voxelize
+
+
+class Voxelize(Sized):
+    """:func:`jaxsparse.voxelize` of a batch from :func:`jaxsparse.collate`: ``x, rows = layer(b)``.
+
+    It takes the function's ``bounds``, ``reduce`` and ``capacity``. :func:`calibrate` sets
+    ``capacity_ratio``, a share of the points, which pays when many points share a voxel.
+    """
+
+    def __init__(
+        self,
+        voxel_size: float | Sequence[float],
+        *,
+        bounds: tuple[Data, Data] | None = None,
+        reduce: str = "mean",
+        capacity: int | None = None,
+        capacity_ratio: float | None = None,
+    ) -> None:
+        self.voxel_size, self.bounds = _frozen(voxel_size), _frozen(bounds)
+        self.reduce = one_of("reduce", reduce, REDUCTIONS)
+        self._set_size(capacity, capacity_ratio)
+
+    def __call__(self, clouds: PointBatch) -> tuple[SparseTensor, Array]:
+        if not isinstance(clouds, PointBatch) or clouds.features is None:
+            raise TypeError(
+                "This layer takes a batch with features, as jaxsparse.collate(points, features) "
+                f"makes it; got {'none' if isinstance(clouds, PointBatch) else type(clouds)}."
+            )
+
+        def run(capacity: int | None) -> tuple[SparseTensor, Array]:
+            options = {"bounds": self.bounds, "reduce": self.reduce, **clouds.samples}
+            features: Any = clouds.features
+            return voxelize(clouds.points, features, self.voxel_size, capacity=capacity, **options)
+
+        rows = len(clouds.points)
+        if self._sizer is None:
+            asked = asked_capacity(rows, self.capacity, self.capacity_ratio)
+        else:
+            asked = self._sizer(rows, lambda: run(None)[0].count)
+        return run(None if asked is None else min(asked, rows))  # headroom past the points is waste
+
+
+class OnPoints(nnx.Module):
+    """Points in, points out: voxelizes a batch, runs ``network``, and gives each point its row.
+
+    The result is ``[capacity, channels]``, with zeros for padding and points outside ``bounds``.
+
+    Args:
+        network: maps a tensor to one on the same sites, as ``models.MinkUNet`` does.
+        voxel_size: as for :class:`Voxelize`, which takes the remaining keywords.
+        keep_features: whether each point's own features follow the network's output, as they do by
+            default in WarpConvNet.
+
+    Example:
+        >>> clouds = js.collate([[[0.1], [0.2], [5.0]]], [[[1.0], [3.0], [-7.0]]], buckets=[4])
+        >>> js.nn.OnPoints(js.nn.relu, 1.0)(clouds).ravel().tolist()
+        [2.0, 2.0, 0.0, 0.0]
+    """
+
+    def __init__(
+        self,
+        network: Callable[[SparseTensor], SparseTensor],
+        voxel_size: float | Sequence[float],
+        *,
+        keep_features: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self.voxelize = Voxelize(voxel_size, **kwargs)
+        self.network, self.keep_features = network, keep_features
+
+    def __call__(self, clouds: PointBatch) -> Array:
+        x, rows = self.voxelize(clouds)
+        y = require_tensor("OnPoints", self.network(x), "the network's result")
+        out = devoxelize(
+            SparseTensor(common_sites("devoxelize", y.sites, x.sites), y.features), rows
+        )
+        if not self.keep_features:
+            return out
+        own = jnp.where(clouds.mask[:, None], jnp.asarray(clouds.features), 0)
+        return jnp.concatenate([out, own.astype(out.dtype)], axis=1)
+
+
+def _frozen(value: Any) -> Any:
+    """Numbers as nested tuples, which Flax keeps static."""
+    if isinstance(value, np.ndarray | Array):
+        value = value.tolist()
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
