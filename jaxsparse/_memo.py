@@ -18,13 +18,14 @@ class Memo:
     strongly: no tracer outlives them.
     """
 
-    __slots__ = ("__weakref__", "_child", "_parent", "_trace", "_values")
+    __slots__ = ("__weakref__", "_child", "_parent", "_pinned", "_trace", "_values")
 
     def __init__(self, parent: "Memo | None" = None) -> None:
         self._trace = get_opaque_trace_state()
         self._parent = parent
         self._child: Callable[[], Memo | None] = lambda: None
         self._values: dict[Hashable, Any] = {}
+        self._pinned: tuple[Memo, ...] = ()
 
     def here(self) -> "Memo":
         """The memo that may hold tracers of the current trace."""
@@ -49,6 +50,17 @@ class Memo:
         traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
         (self if traced else memo)._values[key] = value
         return value
+
+    def pinning(self, source: "Memo") -> "Memo":
+        """A view of this memo that keeps ``source`` alive too, if no tensor would.
+
+        It is a view because ``source`` holds this memo, and a cycle would outlive the trace.
+        """
+        if source._parent is None:
+            return self
+        view = Memo(self._parent)
+        view._values, view._pinned = self._values, (self, source)
+        return view
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Memo, ()

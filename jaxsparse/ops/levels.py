@@ -1,5 +1,6 @@
 """The sites of a new level: those that a strided or a transposed window reaches."""
 
+import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -61,7 +62,8 @@ class Level(NamedTuple):
             return inheriting(primitives.enforce(new.status, op, new), source.status)
 
         key = (self, capacity, Identity(source.status.record), _options.current())
-        return here(source._memo.get(key, build))
+        sites = here(source._memo.get(key, build))
+        return dataclasses.replace(sites, _memo=sites._memo.pinning(source._memo))
 
 
 @functools.partial(jax.jit, static_argnames=("level", "capacity"))

@@ -1,0 +1,130 @@
+import copy
+import json
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxsparse as js
+from tests.support import assert_close, assert_same_bits, tensor
+
+
+def test_each_layer_is_its_function_plus_a_bias():
+    x = tensor(0, 30, (7, 7), 4, capacity=33, scale=2)
+    fine = tensor(1, 50, (14, 14), 1)
+    common = {"padding": 1, "kernel_dilation": (2, 1), "feature_group_count": 2}
+    shape = {"output_shape": (9, 9), "capacity": 90}
+    for kind, function, args, extra, onto in [
+        (js.nn.SubmanifoldConv, js.submanifold_conv, (), {}, ()),
+        (js.nn.StridedConv, js.strided_conv, (2,), {"rule": "floor", "capacity_ratio": 2}, ()),
+        (js.nn.InverseConv, js.inverse_conv, (2,), {}, (fine,)),
+        (js.nn.ConvTranspose, js.conv_transpose, (2,), shape, ()),
+    ]:
+        layer = kind(
+            4,
+            6,
+            (3, 2),
+            *args,
+            bias_init=nnx.initializers.normal(1),
+            rngs=nnx.Rngs(0),
+            **common,
+            **extra,
+        )
+        assert layer.kernel.shape == (3, 2, 2, 6)
+        y = function(x, layer.kernel[...], *onto, *args, **common, **extra)
+        assert_close(
+            layer(x, *onto).features, jnp.where(y.mask[:, None], y.features + layer.bias[...], 0)
+        )
+
+
+def test_dtypes_follow_flax():
+    x = tensor(0, 30, (4, 4, 4), 4, dtype=jnp.bfloat16)
+    for kwargs, wanted in [
+        ({}, jnp.float32),
+        ({"dtype": jnp.float16}, jnp.float16),
+        ({"param_dtype": jnp.bfloat16}, jnp.bfloat16),
+    ]:
+        for layer in (
+            js.nn.SubmanifoldConv(4, 4, 3, rngs=nnx.Rngs(0), **kwargs),
+            js.nn.BatchNorm(4, rngs=nnx.Rngs(0), **kwargs),
+        ):
+            assert nnx.eval_shape(lambda layer: layer(x), layer).features.dtype == wanted
+
+
+def test_eval_switches_batch_norm():
+    x, norm = tensor(0, 30, (4, 4, 4), 4), js.nn.BatchNorm(4, epsilon=0, rngs=nnx.Rngs(0))
+    assert_close(nnx.view(norm, use_running_average=True)(x).features, x.features)
+    norm.eval()
+    assert_close(norm(x).features, x.features)
+    norm.train()
+    assert_close(norm(x).features.std(0), np.ones(4))
+
+
+class Pyramid(nnx.Module):
+    def __init__(self):
+        rngs = nnx.Rngs(0)
+        self.first = js.nn.StridedConv(1, 2, 3, 2, ndim=2, rngs=rngs)
+        self.norm = js.nn.BatchNorm(2, rngs=rngs)
+        self.second = js.nn.StridedConv(2, 2, 3, 2, ndim=2, rngs=rngs)
+        self.up = js.nn.ConvTranspose(2, 2, 2, 2, ndim=2, rngs=rngs)
+
+    def __call__(self, x):
+        first = self.norm(self.first(x))
+        second = self.second(first)
+        return first, second, self.up(second)
+
+
+def test_calibration_is_tight_and_changes_nothing_else():
+    batches = [tensor(0, 5, (500, 500), 1, capacity=64), tensor(1, 60, (16, 16), 1, capacity=64)]
+    counts = np.max([[int(y.count) for y in Pyramid()(x)] for x in batches], axis=0)
+    model = Pyramid()
+    ratios = js.nn.calibrate(model, iter(batches), headroom=1.5)
+    assert_same_bits(nnx.state(model), nnx.state(Pyramid()))
+    assert sorted(ratios) == ["first", "second", "up"]
+    assert [y.capacity for y in model(batches[0])] == [math.ceil(1.5 * n) for n in counts]
+
+
+def test_calibration_holds_for_every_bucket():
+    batches = [tensor(0, 5, (500, 500), 1, capacity=8), tensor(1, 60, (16, 16), 1, capacity=64)]
+    model = Pyramid()
+    js.nn.calibrate(model, batches)
+    fills = np.array([[int(y.count) / y.capacity for y in model(x)] for x in batches])
+    assert (fills <= 0.8).all()
+    assert (fills.max(axis=0) > 0.75).all()
+
+
+def test_calibration_never_allocates_the_default(recwarn):
+    layers = [js.nn.StridedConv(1, 1, 5, 1, rngs=nnx.Rngs(0)) for _ in range(3)]
+    x = tensor(0, 8, (2, 2, 2), 1, capacity=2**16)  # whose default would reach 2^16 * 13^3 rows
+    model = nnx.Sequential(*layers)
+    js.nn.calibrate(model, [x], headroom=1)
+    assert nnx.eval_shape(lambda model: model(x), model).capacity == 14**3
+    assert not recwarn
+
+
+def test_copies_keep_bits_and_capacities():
+    x, model = tensor(1, 60, (16, 16), 1, capacity=64), Pyramid()
+    ratios = js.nn.calibrate(model, [x])
+    wanted = model(x)
+    restored = Pyramid()
+    js.nn.set_capacities(restored, json.loads(json.dumps(ratios)))
+    for twin in (copy.deepcopy(model), nnx.clone(model), restored):
+        assert_same_bits(twin(x), wanted)
+
+
+def test_bad_calibration_leaves_the_model_alone():
+    x, model = tensor(1, 60, (16, 16), 1, capacity=64), Pyramid()
+    for call, message in [
+        (lambda: js.nn.set_capacities(model, {"first": 1, "third": 1}), r"\['third'\]"),
+        (lambda: js.nn.set_capacities(model, {"first": 1, "up": -1}), "positive"),
+        (lambda: js.nn.calibrate(model, []), "at least one batch"),
+        (lambda: js.nn.calibrate(model, x), r"pass \[batch\]"),
+        (lambda: js.nn.calibrate(model, [x], headroom=0.5), "at least 1"),
+        (lambda: jax.jit(lambda x: js.nn.calibrate(model, [x]))(x), "under jit"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            call()
+    assert js.nn.get_capacities(model) == {}
