@@ -29,7 +29,7 @@ from jaxsparse.ops.samples import broadcast, global_pool, sample_counts
 from jaxsparse.ops.voxelize import devoxelize, voxelize
 
 if TYPE_CHECKING:
-    from jaxsparse import linen, models, nn
+    from jaxsparse import interop, linen, models, nn
 
 __version__ = "0.1.0"
 
@@ -58,6 +58,7 @@ __all__ = [
     "group_norm",
     "hard_voxelize",
     "instance_norm",
+    "interop",
     "interpolate",
     "inverse_conv",
     "kernel_map",
@@ -90,7 +91,7 @@ __all__ = [
 ]
 
 # These import Flax or other heavy libraries, so they load on first use.
-_LAZY = ("linen", "models", "nn")
+_LAZY = ("interop", "linen", "models", "nn")
 
 
 def __getattr__(name: str) -> ModuleType:

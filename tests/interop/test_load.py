@@ -1,0 +1,190 @@
+import itertools
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+
+from jaxsparse import interop, models, nn
+
+
+def abstract(layer, *args, **kwargs):
+    return nnx.eval_shape(lambda: layer(*args, **kwargs, rngs=nnx.Rngs(0)))
+
+
+def counting(*shape):
+    return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("size", [(3, 1, 5), (2, 3, 4)])
+@pytest.mark.parametrize("library", ["minkowski", "torchsparse", "warpconvnet"])
+def test_each_stored_tap_reaches_its_place(library, size, reverse):
+    first_fastest = library == "minkowski" or (library == "torchsparse" and size == (3, 1, 5))
+    stored = counting(np.prod(size), 2, 3)
+    layer = abstract(nn.SubmanifoldConv, 2, 3, size[:: -1 if reverse else 1], use_bias=False)
+    name = "weight" if library == "warpconvnet" else "kernel"
+    interop.load(layer, {name: stored}, library, reverse_axes=reverse)
+    kernel, (a, b, c) = np.asarray(layer.kernel[...]), size
+    for i, j, k in itertools.product(*map(range, size)):
+        tap = (k * b + j) * a + i if first_fastest else (i * b + j) * c + k
+        np.testing.assert_array_equal(kernel[(k, j, i) if reverse else (i, j, k)], stored[tap])
+
+
+def test_channel_groups_and_depthwise_kernels():
+    grouped = abstract(nn.SubmanifoldConv, 4, 6, (3,), feature_group_count=2, use_bias=False)
+    interop.load(grouped, {"weight": (stored := counting(3, 2, 2, 3))}, "warpconvnet")
+    np.testing.assert_array_equal(grouped.kernel[...], np.dstack([stored[:, 0], stored[:, 1]]))
+    depthwise = abstract(nn.SubmanifoldConv, 4, 4, (3,), feature_group_count=4)
+    interop.load(depthwise, {"kernel": counting(3, 4), "bias": counting(1, 4)}, "minkowski")
+    np.testing.assert_array_equal(depthwise.kernel[...], counting(3, 1, 4))
+
+
+def test_flax_layers_take_pytorchs_weights():
+    model = nnx.Sequential(
+        abstract(nnx.Linear, 2, 3, use_bias=False),
+        abstract(nnx.Conv, 2, 3, (4, 5), use_bias=False),
+        abstract(nnx.LayerNorm, 2, use_bias=False),
+    )
+    state = {"0.linear.weight": counting(3, 2), "1.weight": counting(3, 2, 4, 5)}
+    interop.load(model, state | {"2.weight": counting(2)}, "minkowski")
+    linear, conv, norm = model.layers
+    np.testing.assert_array_equal(linear.kernel[...], counting(3, 2).T)
+    np.testing.assert_array_equal(conv.kernel[...], np.einsum("oihw->hwio", state["1.weight"]))
+    np.testing.assert_array_equal(norm.scale[...], [0, 1])
+
+
+def test_a_kernel_that_fits_both_layouts_of_spconv_2_1_follows_the_others():
+    head, other = (abstract(nn.SubmanifoldConv, 2, out, 3, use_bias=False) for out in (3, 4))
+    state = {"0.weight": counting(3, 3, 3, 3, 2)}
+    with pytest.raises(interop.CheckpointError, match="fits both"):
+        interop.load(nnx.Sequential(head), state, "spconv2.1")
+    for shape, order in (((4, 3, 3, 3, 2), "oabci"), ((3, 3, 3, 4, 2), "abcoi")):
+        both = state | {"1.weight": counting(*shape)}
+        interop.load(nnx.Sequential(head, other), both, "spconv2.1")
+        expected = np.einsum(f"{order}->abcio", state["0.weight"])
+        np.testing.assert_array_equal(head.kernel[...], expected)
+
+
+def test_reversed_axes_reorder_focal_scores_and_position_embeddings():
+    focal = abstract(nn.FocalConv, 1, 1, ndim=2)
+    scores = {"conv_imp.weight": counting(9, 1, 1, 1) * np.ones((9, 3, 3, 1))}
+    interop.load(focal, scores, "spconv", reverse_axes=True, ignore=["conv.*", "bn1.*"])
+    assert np.asarray(focal.score.kernel[...])[0, 0, 0].tolist() == [0, 3, 5, 1, 6, 2, 4, 7, 8]
+    group = abstract(nn.SpatialGroupConvV2, 1, 2, (5, 3), use_bias=False)
+    state = {"block.weight": counting(3, 3, 2, 1), "block.position_embedding": counting(15, 1)}
+    interop.load(group, state, "spconv2.1", reverse_axes=True)
+    np.testing.assert_array_equal(group.position_embedding[...], counting(3, 5).T[..., None])
+
+
+@pytest.mark.parametrize(
+    ("model", "keys"),
+    [
+        (models.VoxelResBackBone8x, {"conv1.1.bn2", "conv2.0.0", "conv4.2.conv1", "conv_out.1"}),
+        (models.LargeKernel3D, {"conv1.0.conv1.block", "conv1.1.conv2.conv3x3_1", "conv2.4.bn1"}),
+        (models.FocalVoxelBackBone8x, {"conv1.1.conv_imp", "conv2.3.bn1", "conv3.3.conv"}),
+        (models.PillarVFE, {"pfn_layers.0.linear", "pfn_layers.0.norm"}),
+    ],
+)
+def test_built_in_networks_know_their_keys_inside_a_larger_model(model, keys):
+    found = interop.layer_keys(nnx.Sequential(abstract(model)), "spconv", names={"0": "net"})
+    assert {f"net.{key}" for key in keys} <= set(found.values())
+    assert len(set(found.values())) == len(found)
+
+
+def test_centerpoints_backbone_is_told_from_openpcdets_by_its_keys():
+    state = {"backbone.extra_conv.0.weight": counting(128, 3, 1, 1, 128), "neck.0": counting(1)}
+    with pytest.raises(interop.CheckpointError) as caught:
+        interop.load(abstract(models.VoxelResBackBone8x), state, "spconv")
+    assert {"conv2.0.weight", "conv2.1.bias", "conv2.4.conv2.bias"} <= set(caught.value.missing)
+    assert caught.value.extra == caught.value.misshapen == []
+
+
+@pytest.fixture
+def model():
+    rngs = nnx.Rngs(0)
+    conv = nn.SubmanifoldConv(1, 2, (3,), kernel_init=nnx.initializers.ones, rngs=rngs)
+    return nnx.Sequential(conv, nn.BatchNorm(2, rngs=rngs))
+
+
+STATE = {
+    "0.weight": counting(2, 3, 1),
+    "0.bias": counting(2),
+    "1.num_batches_tracked": np.array(5),
+    **{
+        f"1.{name}": np.full(2, value, np.float16)
+        for value, name in enumerate(["weight", "bias", "running_mean", "running_var"], 2)
+    },
+}
+
+
+def under(prefix):
+    return {f"{prefix}.{key}": array for key, array in STATE.items()}
+
+
+@pytest.mark.parametrize(
+    ("state", "options"),
+    [
+        ({"state_dict": under("module"), "epoch": 3}, {}),
+        (under("module.net") | under("module.head"), {"prefix": "net."}),
+        (under("net") | under("head"), {"names": {"": "net"}, "ignore": ["head.*"]}),
+    ],
+)
+def test_fills_parameters_and_statistics_in_their_own_dtype(model, state, options):
+    interop.load(model, state, "spconv", **options)
+    norm = model.layers[1]
+    for value, variable in enumerate([norm.scale, norm.bias, norm.mean, norm.var], 2):
+        np.testing.assert_array_equal(variable[...], np.full(2, value, np.float32), strict=True)
+
+
+def test_one_error_lists_all_that_is_wrong_and_leaves_the_model_untouched(model):
+    before = jax.tree.map(np.array, nnx.state(model))
+    state = STATE | {"0.bias": counting(3), "1.bias": np.ones(2, np.int8), "2.weight": counting(1)}
+    del state["1.running_mean"], state["1.running_var"]
+    with pytest.raises(interop.CheckpointError, match=r"0.bias: has shape \(3,\)") as caught:
+        interop.load(model, state, "spconv")
+    error = caught.value
+    assert sorted(error.missing) == ["1.running_mean", "1.running_var"]
+    assert (error.extra, error.misshapen) == (["2.weight"], ["0.bias", "1.bias"])
+    assert all(key in str(error) for key in error.missing + error.extra + error.misshapen)
+    jax.tree.map(np.testing.assert_array_equal, nnx.state(model), before)
+
+
+@pytest.mark.parametrize(
+    ("state", "library", "options", "message"),
+    [
+        (STATE, "spconv1", {}, "fit library='spconv' or 'spconv2.1'"),
+        (under("net"), "spconv", {}, "all lie under 'net'"),
+        (under("net"), "spconv", {"prefix": "ne"}, r"start with \['net'\]"),
+        (STATE, "spconv", {"names": {"stem": "0"}}, r"no weights under \['stem'\]"),
+        (STATE, "pytorch", {}, "library must be one of"),
+    ],
+)
+def test_errors_name_the_likely_fix(model, state, library, options, message):
+    with pytest.raises(ValueError, match=message):
+        interop.load(model, state, library, **options)
+
+
+def test_columns_with_a_stride_and_with_offsets():
+    coords, features = np.array([[8, -4, 1], [0, 2, 0]]), counting(2, 1)
+    x = interop.from_columns(coords, features, "xyb", axes="yx", stride=(4, 2))
+    assert (x.coords.tolist(), x.batch.tolist(), x.scale) == ([[1, 0], [-2, 2]], [0, 1], (2, 4))
+    back = interop.to_columns(x, "xyb", axes="yx", finest=True)
+    np.testing.assert_equal(back, (coords[::-1], features[::-1]))
+    x = interop.from_columns(coords[:, :2], features, "xy", offsets=[0, 1, 1, 2])
+    assert (x.batch.tolist(), x.batch_size) == ([0, 2], 3)
+
+
+@pytest.mark.parametrize(
+    ("columns", "options", "message"),
+    [
+        ("bxyz", {}, r"shape \[n, 4\]"),
+        ("bxx", {}, "a letter of its own"),
+        ("bxy", {"axes": "xz"}, "axes must order"),
+        ("bxy", {"stride": 2}, "not a multiple of stride"),
+        ("bxy", {"offsets": [0, 1]}, "not both"),
+    ],
+)
+def test_bad_columns_are_named(columns, options, message):
+    with pytest.raises(ValueError, match=message):
+        interop.from_columns([[0, 2, 3]], [[1.0]], columns, **options)
