@@ -1,14 +1,16 @@
-"""Each convolution against ``lax.conv_general_dilated``, in values and in every derivative."""
+"""Each convolution against ``lax.conv_general_dilated``, in values and in every derivative.
+
+Each case draws its window and channels from a seed. ``JAXSPARSE_SEEDS=20`` runs that many of each.
+"""
 
 import functools
+import os
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, seed, settings
-from hypothesis import strategies as st
 from jax import lax
 
 import jaxsparse as js
@@ -43,8 +45,8 @@ class Case(NamedTuple):
         return self.op in ("inverse", "transposed")
 
 
-def make_case(op, ndim, number):
-    rng = np.random.default_rng([OPS.index(op), ndim, number])
+def make_case(op, ndim, seed):
+    rng = np.random.default_rng([OPS.index(op), ndim, seed])
     draw = lambda low, high: tuple(rng.integers(low, high + 1, ndim).tolist())  # noqa: E731
     size, dilation = draw(1, (7, 5, 3, 3)[ndim - 1]), draw(1, 3 if ndim < 4 else 2)
     dilation = dilation if rng.random() < 0.5 else (1,) * ndim
@@ -138,19 +140,11 @@ def reference(case):
     return (coords, batch, onto, primals, tangents), *dense(primals, tangents)
 
 
+@pytest.mark.parametrize("seed", range(int(os.environ.get("JAXSPARSE_SEEDS", "1"))))
 @pytest.mark.parametrize("ndim", [1, 2, 3, 4])
 @pytest.mark.parametrize("op", OPS)
-def test_matches_the_dense_convolution(backend, op, ndim):
-    @seed(0)
-    @settings(max_examples=1 + (ndim == 3), suppress_health_check=list(HealthCheck))
-    @given(st.integers(0, 2**31))
-    def holds(number):
-        check(make_case(op, ndim, number))
-
-    holds()
-
-
-def check(case):
+def test_matches_the_dense_convolution(backend, op, ndim, seed):
+    case = make_case(op, ndim, seed)
     inputs, sites, wanted = reference(case)
 
     @jax.jit
