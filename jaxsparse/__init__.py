@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from jaxsparse._export import export
 from jaxsparse._options import options
 from jaxsparse._sites import Sites
 from jaxsparse._status import CapacityError, Status, check
@@ -53,6 +54,7 @@ __all__ = [
     "convolve",
     "crop",
     "devoxelize",
+    "export",
     "flip",
     "global_pool",
     "group_norm",

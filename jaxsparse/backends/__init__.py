@@ -15,10 +15,13 @@ LIBRARIES: dict[str, dict[str, native.Library]] = {
 }
 
 
-def implementation(op: str, backend: str, platform: str) -> Callable[..., tuple[Array, ...]]:
-    """The function that computes ``op``. It warns when plain JAX stands in for a missing module."""
+def implementation(op: str, backend: str, platform: str, exporting: bool = False) -> Callable[..., tuple[Array, ...]]:
+    """The function that computes ``op``. It warns when plain JAX stands in for a missing module.
+
+    An exported program runs elsewhere, so it may call a module that is missing here.
+    """
     library = LIBRARIES[backend].get(platform)
-    if library and library.module:
+    if library and (library.module or exporting):
         return functools.partial(library.call, op)
     if library:
         warnings.warn(

@@ -2,6 +2,7 @@
 
 from jaxsparse.nn.activation import relu
 from jaxsparse.nn.capacity import calibrate, get_capacities, set_capacities
+from jaxsparse.nn.checkpoint import restore, save
 from jaxsparse.nn.conv import ConvTranspose, InverseConv, StridedConv, SubmanifoldConv
 from jaxsparse.nn.focal import FocalConv, focal_loss
 from jaxsparse.nn.group_conv import SpatialGroupConv, SpatialGroupConvV2
@@ -52,5 +53,7 @@ __all__ = [
     "focal_loss",
     "get_capacities",
     "relu",
+    "restore",
+    "save",
     "set_capacities",
 ]

@@ -41,9 +41,9 @@ class Kernel:
         backend = backend or _options.current().backend
         return self.primitive.bind(*vary_together(*operands), backend=backend, **static)
 
-    def function(self, backend: str, platform: str) -> Function:
+    def function(self, backend: str, platform: str, exporting: bool = False) -> Function:
         """What computes this op."""
-        return self._function or implementation(self.name, backend, platform)
+        return self._function or implementation(self.name, backend, platform, exporting)
 
     def differentiate_definition(self) -> None:
         """Takes derivatives from the plain JAX definition, for orders where speed matters less."""
@@ -77,7 +77,8 @@ class Kernel:
         ]
 
     def _lower(self, platform: str, ctx: Any, *operands: Any, backend: str, **static: Any) -> Any:
-        return mlir.lower_fun(self.function(backend, platform))(ctx, *operands, **static)
+        exporting = ctx.module_context.lowering_parameters.for_export
+        return mlir.lower_fun(self.function(backend, platform, exporting))(ctx, *operands, **static)
 
     def _batch(self, operands: Any, axes: Any, **params: Any) -> Any:
         mapped = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}

@@ -13,8 +13,8 @@ from jaxsparse.primitives.base import Function, Kernel, def_multilinear
 
 
 class _Linked(Kernel):
-    def function(self, backend: str, platform: str) -> Function:
-        run = super().function(backend, platform)
+    def function(self, backend: str, platform: str, exporting: bool = False) -> Function:
+        run = super().function(backend, platform, exporting)
         return lambda *operands, **static: run(*operands[:4], **static)
 
 

@@ -1,0 +1,64 @@
+# Every target sets up what it needs, in $(VENV).
+PYTHON ?= python3
+VENV ?= .venv
+PINS ?= -c constraints.txt
+BUILD ?= build
+WERROR ?= OFF
+JOBS ?= auto
+
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+BIN := $(VENV)/bin
+PY := $(BIN)/python
+PIP := $(PY) -m pip install --quiet --disable-pip-version-check $(PINS)
+NATIVE := CMakeLists.txt $(shell find xla_ffi -type f)
+CXX_FILES = $(shell find xla_ffi tests benchmarks -regex '.*\.[ch][cuh]*')
+
+.PHONY: demo test test-newest lint format emulator clean
+
+demo: $(VENV)/.project $(VENV)/.extra-demo  ## Train a U-Net: make demo [ARGS="a.laz b.laz"]
+	$(PY) -m jaxsparse demo $(ARGS)
+
+test: $(VENV)/.project $(VENV)/.extra-test emulator  ## Run the tests: make test [ARGS="-k conv"]
+	JAXSPARSE_EMULATOR=$(BUILD)/emulator/lib $(PY) -m pytest -q -n $(JOBS) --dist worksteal $(ARGS)
+
+NEWEST_PYTHON ?= python3.12
+test-newest:  ## Build against the oldest JAX, and test on the newest, which needs Python 3.12
+	$(MAKE) test PYTHON=$(NEWEST_PYTHON) VENV=.venv-newest BUILD=build/newest PINS= ISOLATION=
+
+lint: $(VENV)/.extra-lint $(VENV)/.extra-test  ## Check style and types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/.extra-lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf build dist site .venv .venv-newest
+
+$(VENV)/.tools: constraints.txt
+	$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("jaxsparse needs Python 3.11 or newer: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) scikit-build-core nanobind cmake ninja jaxlib
+	touch $@
+
+# Without isolation the build folder stays valid, so a change recompiles only what it touched.
+ISOLATION ?= --no-build-isolation
+$(VENV)/.project: $(VENV)/.tools pyproject.toml $(NATIVE)
+	@echo "Compiling the kernels. This takes a few minutes the first time."
+	$(PIP) $(ISOLATION) -Cbuild-dir=$(BUILD)/project -Ccmake.define.JAXSPARSE_WERROR=$(WERROR) -e .
+	touch $@
+
+$(VENV)/.extra-%: $(VENV)/.tools pyproject.toml
+	$(PY) tools/requirements.py $* > $(VENV)/$*.txt
+	$(PIP) -r $(VENV)/$*.txt
+	touch $@
+
+emulator: $(VENV)/.tools
+	$(BIN)/cmake -S . -B $(BUILD)/emulator -G Ninja --log-level=WARNING -DCMAKE_BUILD_TYPE=Release \
+	  -DPython_EXECUTABLE=$(abspath $(PY)) -DJAXSPARSE_EMULATOR=ON -DJAXSPARSE_CUDA=OFF \
+	  -DJAXSPARSE_WERROR=$(WERROR)
+	$(BIN)/cmake --build $(BUILD)/emulator --target emulator

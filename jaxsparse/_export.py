@@ -1,0 +1,114 @@
+"""Exporting programs, and the stored form of the pytrees that they take and return."""
+
+import json
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.export
+
+from jaxsparse._arguments import frozen
+from jaxsparse._grid import Grid
+from jaxsparse._options import options
+from jaxsparse._sites import Sites
+from jaxsparse._status import Status
+from jaxsparse._tensor import SparseTensor
+from jaxsparse._window import Stencil
+from jaxsparse.backends import native, signatures
+from jaxsparse.ops.collate import PointBatch
+from jaxsparse.ops.hard_voxelize import Voxels
+from jaxsparse.ops.maps import KernelMap
+
+_PYTREES = (SparseTensor, Sites, Status, KernelMap, Voxels, PointBatch)
+
+
+def export(
+    fn: Callable[..., Any],
+    *example_args: Any,
+    platforms: Sequence[str] | None = None,
+    portable: bool = False,
+) -> jax.export.Exported:
+    """Traces ``fn`` into a program that can be saved, and run without its Python code.
+
+    The program takes any coordinates and counts that fit the examples' capacities. Save it with
+    ``.serialize()``, and load it with ``jax.export.deserialize`` after ``import jaxsparse``.
+
+    Args:
+        fn: a function of pytrees, such as a model after ``model.eval()``. Its weights are stored.
+        example_args: arguments, or ``jax.ShapeDtypeStruct``, that give the shapes and dtypes.
+        platforms: where it will run, such as ``("cpu", "cuda")``; by default, where JAX runs now.
+            Exporting for CUDA needs neither a GPU nor the CUDA module.
+        portable: whether to use plain JAX alone, so that it runs without jaxsparse. Then ``fn``
+            must take and return plain arrays, and a fault turns float results into NaN.
+
+    Example:
+        >>> def neighbours(coords):
+        ...     x = js.SparseTensor.from_coords(coords, jnp.ones((3, 1)))
+        ...     return js.submanifold_conv(x, jnp.ones((3, 1, 1))).features[:, 0]
+        >>> saved = js.export(neighbours, jnp.zeros((3, 1), int)).serialize()
+        >>> jax.export.deserialize(saved).call(jnp.array([[4], [5], [9]])).tolist()
+        [2.0, 2.0, 1.0]
+    """
+    if isinstance(platforms, str):
+        platforms = (platforms,)
+
+    # The options are set inside, since a gradient is traced only when the program is serialized.
+    def exported(*args: Any) -> Any:
+        if not portable:
+            return fn(*args)
+        with options(backend="xla", on_fault="flag"):
+            return _plain("return", fn(*_plain("take", args)))
+
+    allowed = [
+        jax.export.DisabledSafetyCheck.custom_call(native.CPU.target(op))
+        for op in ([] if portable else signatures.RESULTS)
+    ]
+    try:
+        return jax.export.export(jax.jit(exported), platforms=platforms, disabled_checks=allowed)(
+            *example_args
+        )
+    except NotImplementedError as error:
+        if "callback" not in str(error):
+            raise
+        raise ValueError(
+            "An exported program cannot call back to Python, which is how plain JAX raises a "
+            "fault (on a TPU, or with backend='xla'). Export with portable=True, or under "
+            "jaxsparse.options(on_fault='flag'), and remove any callback of your own."
+        ) from error
+
+
+def _plain(verb: str, tree: Any) -> Any:
+    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, _PYTREES)):
+        if isinstance(leaf, _PYTREES):
+            raise TypeError(
+                f"A portable export must {verb} plain arrays, as a {type(leaf).__name__} cannot be "
+                "loaded without jaxsparse. Make the tensor inside the function, with from_coords "
+                "or voxelize, and return its .coords, .features, .count and .ok."
+            )
+    return tree
+
+
+def _dump(static: Any) -> bytes:
+    return json.dumps(static, default=str).encode()  # a Fraction becomes "1/2"
+
+
+def _load(stored: bytes) -> Any:
+    return frozen(json.loads(stored))
+
+
+def _load_sites(stored: bytes) -> Any:
+    fields, stencils = _load(stored)
+    grid = Grid(*fields)
+    scale = tuple(Fraction(size) if isinstance(size, str) else size for size in grid.scale)
+    return grid._replace(scale=scale), tuple(Stencil(*stencil) for stencil in stencils)
+
+
+# A change to the leaves or static fields of one of these needs a new name, and a reader for this.
+for _kind in _PYTREES:
+    jax.export.register_pytree_node_serialization(
+        _kind,
+        serialized_name=f"jaxsparse.{_kind.__name__}.v1",
+        serialize_auxdata=_dump,
+        deserialize_auxdata=_load_sites if _kind is Sites else _load,
+    )
