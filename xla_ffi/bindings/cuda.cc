@@ -1,0 +1,5 @@
+#include "bindings/cuda.h"
+
+NB_MODULE(_jaxsparse_cuda, module) {
+  jaxsparse::cuda::DefineModule(module, jaxsparse::cuda::Handlers());
+}

@@ -1,0 +1,36 @@
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER)
+  unset(CMAKE_CUDA_COMPILER CACHE)  # look again next time
+  message(NOTICE "jaxsparse: nvcc was not found, so this build is CPU-only.")
+  return()
+endif()
+
+# sm_80 code also runs on sm_86 and sm_89. Newer cards compile the sm_90 PTX as they load it.
+if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES 80-real 90)
+endif()
+enable_language(CUDA)
+find_package(CUDAToolkit 12 REQUIRED)
+
+list(PREPEND CMAKE_CUDA_COMPILER_LAUNCHER sh ${CMAKE_CURRENT_SOURCE_DIR}/keep_report.sh)
+
+include(sources.cmake)
+add_library(jaxsparse_cuda OBJECT ${JAXSPARSE_CUDA_OPS} runtime.cu)
+set_target_properties(jaxsparse_cuda PROPERTIES
+  CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY None)
+target_link_libraries(jaxsparse_cuda PUBLIC jaxsparse_common CUDA::cudart_static)
+target_compile_options(jaxsparse_cuda PRIVATE
+  --extended-lambda --expt-relaxed-constexpr -Xptxas=-v -Xcompiler=-Wall,-Wextra
+  $<$<BOOL:${JAXSPARSE_WERROR}>:--Werror=all-warnings>)
+
+jaxsparse_module(_jaxsparse_cuda ../bindings/cuda.cc handlers.cc)
+target_link_libraries(_jaxsparse_cuda PRIVATE jaxsparse_cuda)
+
+# The registers and spills of every kernel lie beside the module, where the tests read them.
+set(report ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/_jaxsparse_cuda.ptxas.txt)
+add_custom_command(TARGET _jaxsparse_cuda POST_BUILD
+  COMMAND ${CMAKE_COMMAND} -E cat "$<JOIN:$<TARGET_OBJECTS:jaxsparse_cuda>,.ptxas;>.ptxas" > ${report}
+  COMMAND_EXPAND_LISTS VERBATIM)
+install(TARGETS _jaxsparse_cuda LIBRARY DESTINATION .)
+install(FILES ${report} DESTINATION .)

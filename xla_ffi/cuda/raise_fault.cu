@@ -1,0 +1,12 @@
+#include "cuda/ops.h"
+
+namespace jaxsparse::cuda {
+
+void Execute(Context& context, const RaiseArgs& a) {
+  int32_t status[kStatusSize];
+  Zero(context.stream, a.out, sizeof *a.out);
+  CopyToHost(context.stream, status, a.status, sizeof status);
+  RaiseIfFaulted(status, a.messages);
+}
+
+}  // namespace jaxsparse::cuda
