@@ -1,7 +1,5 @@
 """Each CPU kernel against its definition in plain JAX, on every vector path and thread count."""
 
-import functools
-import itertools
 import os
 import subprocess
 import sys
@@ -12,11 +10,23 @@ import numpy as np
 import pytest
 
 from jaxsparse.backends import native, xla
+from tests.native.kernels import (
+    DTYPES,
+    INT_MAX,
+    INT_MIN,
+    assert_close,
+    bits,
+    cells,
+    definition,
+    floats,
+    jitted,
+    random_table,
+    scatter_far,
+    sites,
+    window,
+)
 
 cpu = native.CPU.module
-DTYPES = ["float32", "float64", "float16", "bfloat16"]
-TOLERANCE = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
-INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 
 
 @pytest.fixture(autouse=True)
@@ -34,23 +44,8 @@ def rng():
     return np.random.default_rng(0)
 
 
-@functools.cache
-def _jitted(function, *args, **static):
-    # The definitions are only run on small inputs, so optimizing them would be time lost.
-    options = {"xla_backend_optimization_level": 0}
-    return jax.jit(functools.partial(function, *args, **static), compiler_options=options)
-
-
 def run(op, *operands, **static):
-    return jax.device_get(_jitted(native.CPU.call, op, **static)(*operands))
-
-
-def definition(op, *operands, **static):
-    return jax.device_get(_jitted(getattr(xla, op), **static)(*operands))
-
-
-def bits(results):
-    return [result.tobytes() for result in results]
+    return jax.device_get(jitted(native.CPU.call, op, **static)(*operands))
 
 
 def paths():
@@ -80,51 +75,7 @@ def check_close(op, *operands, **static):
     expected = definition(op, *operands, **static)
     for path in paths():
         for got, wanted in zip(run_on_any_threads(op, *operands, **static), expected, strict=True):
-            assert got.dtype == wanted.dtype
-            got, wide = got.astype(np.float64), wanted.astype(np.float64)
-            scale = np.abs(wide).max(initial=0, where=np.isfinite(wide))
-            limit = TOLERANCE[wanted.dtype.name] * scale
-            np.testing.assert_allclose(got, wide, rtol=0, atol=limit, err_msg=path, strict=True)
-
-
-def cells(rng, size, ndim, side, samples=2):
-    coords = rng.integers(-side // 2, side // 2, (size, ndim), dtype=np.int32)
-    return coords, rng.integers(0, samples, size, dtype=np.int32), rng.random(size) < 0.9
-
-
-def sites(coords, batch, *_):
-    """Sorted, unique rows in buffers of the same size, whose padding holds rubbish."""
-    rows = np.unique(np.column_stack([batch, coords]), axis=0)
-    padded = np.full((len(coords), rows.shape[1]), INT_MIN, np.int32)
-    padded[: len(rows)] = rows
-    return padded[:, 1:], padded[:, 0], np.int32(len(rows))
-
-
-def scatter_far(coords, shift):
-    """Moves every other cell by ``shift`` along each axis."""
-    return (coords + np.arange(len(coords))[:, None] % 2 * np.array(shift)).astype(np.int32)
-
-
-def floats(rng, dtype, *shape, live=None):
-    values = rng.standard_normal(shape)
-    if live is not None:
-        values[live:] = np.nan
-    return values.astype(jnp.dtype(dtype))
-
-
-def random_table(rng, runs, rows, width, in_rows):
-    """Each tap is present in a third of the rows."""
-    present = (rng.random((runs, rows, width)) < 1 / 3) << np.arange(width)
-    first = rng.integers(0, in_rows - width, (runs, rows))
-    return np.stack([first, present.sum(-1)], axis=-1).astype(np.int32)
-
-
-def window(size, dilation=1, ndim=3):
-    """The static arguments of a centred cube."""
-    taps = (np.arange(size) - (size - 1) // 2) * dilation
-    last = taps[:1] if dilation == 1 else taps
-    offsets = np.array(list(itertools.product(*[taps] * (ndim - 1), last)))
-    return {"offsets": tuple(offsets.ravel().tolist()), "width": size // len(last)}
+            assert_close(got, wanted, path)
 
 
 def test_the_fastest_path_is_in_use_and_others_are_refused():
