@@ -13,7 +13,7 @@ from jaxsparse._arguments import Ints
 # The ways in which a weight may be stored, by name: its shape there, and what turns it into ours.
 Layouts = dict[str, tuple[Ints, Callable[[np.ndarray], np.ndarray]]]
 
-_CONVS = (nn.SubmanifoldConv, nn.StridedConv, nn.InverseConv, nn.ConvTranspose)
+_CONVS = (nn.SubmanifoldConv, nn.StridedConv, nn.InverseConv, nn.ConvTranspose, nn.ConvOnto)
 _TORCH_NAMES = {
     "scale": "weight",
     "embedding": "weight",

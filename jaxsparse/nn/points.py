@@ -4,11 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array
 
-from jaxsparse._arguments import one_of
+from jaxsparse._arguments import frozen, one_of
 from jaxsparse._grid import asked_capacity
 from jaxsparse._merge import REDUCTIONS
 from jaxsparse._sites import common_sites
@@ -34,7 +33,7 @@ class Voxelize(Sized):
         capacity: int | None = None,
         capacity_ratio: float | None = None,
     ) -> None:
-        self.voxel_size, self.bounds = _frozen(voxel_size), _frozen(bounds)
+        self.voxel_size, self.bounds = frozen(voxel_size), frozen(bounds)
         self.reduce = one_of("reduce", reduce, REDUCTIONS)
         self._set_size(capacity, capacity_ratio)
 
@@ -96,10 +95,3 @@ class OnPoints(nnx.Module):
             return out
         own = jnp.where(clouds.mask[:, None], jnp.asarray(clouds.features), 0)
         return jnp.concatenate([out, own.astype(out.dtype)], axis=1)
-
-
-def _frozen(value: Any) -> Any:
-    """Numbers as nested tuples, which Flax keeps static."""
-    if isinstance(value, np.ndarray | Array):
-        value = value.tolist()
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
