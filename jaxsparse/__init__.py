@@ -30,7 +30,7 @@ from jaxsparse.ops.samples import broadcast, global_pool, sample_counts
 from jaxsparse.ops.voxelize import devoxelize, voxelize
 
 if TYPE_CHECKING:
-    from jaxsparse import interop, linen, models, nn
+    from jaxsparse import interop, linen, models, nn, viz
 
 __version__ = "0.1.0"
 
@@ -88,12 +88,13 @@ __all__ = [
     "top_k_mask",
     "unpool",
     "upsample",
+    "viz",
     "voxelize",
     "write_points",
 ]
 
 # These import Flax or other heavy libraries, so they load on first use.
-_LAZY = ("interop", "linen", "models", "nn")
+_LAZY = ("interop", "linen", "models", "nn", "viz")
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -263,6 +263,11 @@ class SparseTensor:
         features = f"channels={shape[-1]}, dtype={dtype}" if shape else f"features={self.features}"
         return f"SparseTensor({describe(self.sites, features)})"
 
+    def _repr_html_(self) -> str | None:
+        from jaxsparse.viz._card import card
+
+        return card(self)
+
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
         key = jax.tree_util.GetAttrKey
         return [(key("sites"), self.sites), (key("features"), self.features)], None

@@ -1,5 +1,6 @@
 """Flax NNX layers for sparse tensors."""
 
+from jaxsparse.nn._summary import summary
 from jaxsparse.nn.activation import relu
 from jaxsparse.nn.capacity import calibrate, get_capacities, set_capacities
 from jaxsparse.nn.checkpoint import restore, save
@@ -56,4 +57,5 @@ __all__ = [
     "restore",
     "save",
     "set_capacities",
+    "summary",
 ]

@@ -1,0 +1,215 @@
+"""Where a model's time and padding go, layer by layer."""
+
+import dataclasses
+import functools
+import html
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+from jax import Array
+
+from jaxsparse._options import options
+from jaxsparse._status import Status, error_of
+from jaxsparse._tensor import SparseTensor
+from jaxsparse.nn.conv import ConvTranspose, InverseConv, _Conv
+from jaxsparse.ops.maps import kernel_map
+
+_HEADER = ("layer", "type", "channels", "sites", "capacity", "fill", "pairs", "FLOPs", "bytes")
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerSummary:
+    """One call of one layer. What does not apply to it is ``None``.
+
+    Attributes:
+        path: its dotted path in the model.
+        kind: its class's name.
+        channels: of its output.
+        sites: live rows of its output.
+        capacity: rows of its output, padding included.
+        pairs: of a sparse convolution's kernel map.
+        flops: of that convolution, forward: two for each multiply-add.
+        nbytes: of its output's features, padding included.
+    """
+
+    path: str
+    kind: str
+    channels: int | None = None
+    sites: int | None = None
+    capacity: int | None = None
+    pairs: int | None = None
+    flops: int | None = None
+    nbytes: int = 0
+
+    @property
+    def fill(self) -> float | None:
+        """The share of the rows that are live."""
+        return self.sites / self.capacity if self.sites is not None and self.capacity else None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Summary:
+    """The result of :func:`summary`. It prints as a table, in a terminal and in a notebook."""
+
+    layers: tuple[LayerSummary, ...]
+    parameters: int
+    fault: str | None
+
+    @property
+    def flops(self) -> int:
+        """Of all sparse convolutions, forward."""
+        return sum(layer.flops or 0 for layer in self.layers)
+
+    @property
+    def nbytes(self) -> int:
+        """Of all layers' outputs, about what a backward pass keeps."""
+        return sum(layer.nbytes for layer in self.layers)
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        def shown(value: float | None, spec: str = ",") -> str:
+            return "" if value is None else format(value, spec)
+
+        return [
+            (
+                *(layer.path or "(model)", layer.kind),
+                *map(shown, (layer.channels, layer.sites, layer.capacity)),
+                *(shown(layer.fill, ".0%"), shown(layer.pairs)),
+                *(_short(layer.flops), _short(layer.nbytes)),
+            )
+            for layer in self.layers
+        ]
+
+    def _notes(self) -> list[str]:
+        padding = sum(row.nbytes * (1 - row.fill) for row in self.layers if row.fill is not None)
+        total = (
+            f"{self.parameters:,} parameters, {_short(self.flops)} FLOPs forward, "
+            f"{_short(self.nbytes)} bytes of outputs, {padding / max(1, self.nbytes):.0%} padding"
+        )
+        return [total, self.fault] if self.fault else [total]
+
+    def __repr__(self) -> str:
+        rows = [_HEADER, *self._rows()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        specs = [f"{'<' if i < 2 else '>'}{width}" for i, width in enumerate(widths)]
+        return "\n".join([*("  ".join(map(format, row, specs)) for row in rows), *self._notes()])
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, row: tuple[str, ...]) -> str:
+            styles = itertools.chain([' style="text-align:left"'] * 2, itertools.repeat(""))
+            cells = zip(map(html.escape, row), styles, strict=False)
+            return f"<tr>{''.join(f'<{tag}{style}>{text}</{tag}>' for text, style in cells)}</tr>"
+
+        body = "".join(line("td", row) for row in self._rows())
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
+        return f"<table>{line('th', _HEADER)}{body}</table>{notes}"
+
+
+def summary(model: nnx.Module, *args: Any, **kwargs: Any) -> Summary:
+    """Measures each layer of ``model(*args, **kwargs)``: sites, capacity, pairs, FLOPs and bytes.
+
+    Native kernels take time by pairs and FLOPs; XLA's elementwise work and memory go by capacity,
+    so a low fill is the sign to :func:`calibrate`. Layers are the modules that hold no others.
+
+    It compiles and runs a copy of the model once, without the arithmetic that no count depends on.
+    An overflow does not raise: it is the summary's last line.
+
+    Example:
+        >>> x = js.SparseTensor.from_coords([[0], [1], [5]], jnp.ones((3, 2)), capacity=4)
+        >>> conv = js.nn.SubmanifoldConv(2, 8, 3, ndim=1, rngs=nnx.Rngs(0))
+        >>> js.nn.summary(nnx.Sequential(conv), x)
+        layer     type             channels  sites  capacity  fill  pairs  FLOPs  bytes
+        layers.0  SubmanifoldConv         8      3         4   75%      5    160    128
+        56 parameters, 160 FLOPs forward, 128 bytes of outputs, 25% padding
+    """
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"The model must be a Flax NNX module; got {type(model).__name__}.")
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        raise TypeError("summary reads counts on the host. Call it outside jit, on real data.")
+    calls = itertools.count()
+    found: list[tuple[int, LayerSummary, ValueError | None]] = []
+
+    def watch(path: str, layer: nnx.Module, inputs: tuple[Any, ...], output: Any) -> None:
+        measured, finish = _measure(path, layer, inputs, output)
+        # A callback reaches the host from inside scan and remat too.
+        record = functools.partial(lambda at, *v: found.append((at, *finish(*v))), next(calls))
+        jax.debug.callback(record, *measured)
+
+    copy = nnx.clone(model)
+    for path, layer in list(nnx.iter_modules(copy)):
+        if callable(layer) and len(list(nnx.iter_modules(layer))) == 1:
+            layer.__class__ = _watched(
+                type(layer), functools.partial(watch, ".".join(map(str, path)))
+            )
+
+    @jax.jit
+    def run(copy: Any, arrays: dict[int, Array]) -> None:
+        args, kwargs = jax.tree.unflatten(
+            tree, [arrays.get(i, leaf) for i, leaf in enumerate(leaves)]
+        )
+        nnx.clone(copy)(*args, **kwargs)
+
+    with options(on_fault="flag"):
+        run(
+            copy, {i: leaf for i, leaf in enumerate(leaves) if isinstance(leaf, Array | np.ndarray)}
+        )
+    jax.effects_barrier()
+    found.sort(key=lambda entry: entry[0])
+    faults = (f"Fault at {row.path or 'the model'}: {error}" for _, row, error in found if error)
+    parameters = sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param)))
+    return Summary(tuple(row for _, row, _ in found), parameters, next(faults, None))
+
+
+def _watched(kind: Any, watch: Callable[..., None]) -> type:
+    """A subclass that shows each call to ``watch``."""
+
+    def call(self: nnx.Module, *args: Any, **kwargs: Any) -> Any:
+        output = kind.__call__(self, *args, **kwargs)
+        watch(self, (*args, *kwargs.values()), output)
+        return output
+
+    return type(kind)(kind.__name__, (kind,), {"__call__": call})
+
+
+def _measure(
+    path: str, layer: nnx.Module, inputs: tuple[Any, ...], output: Any
+) -> tuple[tuple[Any, ...], Callable[..., tuple[LayerSummary, ValueError | None]]]:
+    """Traced values, and the function that makes the layer's row from them on the host."""
+    parts = jax.tree.leaves(output, is_leaf=lambda part: isinstance(part, SparseTensor))
+    y = next((part for part in parts if isinstance(part, SparseTensor)), None)
+    arrays = [part.features if isinstance(part, SparseTensor) else part for part in parts]
+    arrays = [array for array in arrays if isinstance(array, Array) and array.ndim]
+    nbytes = sum(array.size * array.dtype.itemsize for array in arrays)
+    row = LayerSummary(
+        path, type(layer).__name__, arrays[0].shape[-1] if arrays else None, nbytes=nbytes
+    )
+    if y is None:
+        return (), lambda: (row, None)
+
+    pairs, pair_flops, capacity = None, 0, y.capacity
+    if isinstance(layer, _Conv):
+        x = next(part for part in inputs if isinstance(part, SparseTensor))
+        fine, coarse = (y, x) if isinstance(layer, InverseConv | ConvTranspose) else (x, y)
+        window = {name: getattr(layer, name) for name in ("strides", "padding", "kernel_dilation")}
+        pairs = kernel_map(fine, layer.kernel_size, onto=coarse, **window).pairs
+        pair_flops = 2 * layer.in_features // layer.feature_group_count * layer.out_features
+
+    def finish(count: Any, status: Status, pairs: Any) -> tuple[LayerSummary, ValueError | None]:
+        work: Any = {} if pairs is None else {"pairs": int(pairs), "flops": int(pairs) * pair_flops}
+        return dataclasses.replace(row, sites=int(count), capacity=capacity, **work), error_of(
+            status
+        )
+
+    return (y.count, y.status, pairs), finish
+
+
+def _short(value: int | None) -> str:
+    """Three figures and an SI prefix."""
+    if value is None:
+        return ""
+    power = min(4, (len(str(round(value, 3 - len(str(value))))) - 1) // 3)
+    return f"{value / 1000**power:.3g}{' kMGT'[power]}".rstrip()

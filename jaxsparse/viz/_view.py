@@ -1,0 +1,90 @@
+"""A rotatable 3-D view: one HTML page that holds its data and its code."""
+
+import base64
+import dataclasses
+import html
+import importlib.resources
+import os
+import string
+from pathlib import Path
+
+import numpy as np
+
+from jaxsparse.viz._marks import ByLabel, Color, Drawable, Marks, marks
+
+_STEPS = 2**16 - 1  # positions travel as uint16
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class View:
+    """A page that shows itself in a notebook. It loads nothing from the network."""
+
+    html: str
+    height: int
+    caption: str
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the page, for any browser."""
+        Path(path).write_text(self.html, encoding="utf-8")
+
+    def _repr_html_(self) -> str:
+        return (
+            f'<iframe sandbox="allow-scripts" title="3-D view" srcdoc="{html.escape(self.html)}" '
+            f'style="width:100%;height:{self.height:d}px;border:0"></iframe>'
+        )
+
+    def __repr__(self) -> str:
+        return f"View({self.caption})"
+
+
+def view(
+    x: Drawable,
+    color: Color = None,
+    *,
+    names: ByLabel = None,
+    palette: ByLabel = None,
+    sample: int = 0,
+    height: int = 480,
+) -> View:
+    """Shows a tensor as cubes, or a cloud as points, with the third axis up.
+
+    Drag to rotate, scroll to zoom, and drag with shift or the right button to pan. The page takes
+    about 10 bytes a site. ``height`` is in pixels; the other arguments are :func:`birds_eye`'s.
+    """
+    found = marks(x, color, names, palette, sample)
+    positions = found.positions
+    if len(positions):
+        positions = positions - positions.min(0)
+    extent = positions.max(initial=0)
+    as_cubes = found.are_cells and extent <= _STEPS
+    if not as_cubes:
+        positions = positions * (_STEPS / (extent or 1))
+    colors = np.zeros((256, 3), np.uint8)
+    colors[: len(found.colors)] = found.colors
+    caption = f"{len(positions):,} {'sites' if found.are_cells else 'points'}"
+    folder = importlib.resources.files(__package__)
+    page = string.Template(folder.joinpath("view.html").read_text("utf-8")).substitute(
+        script=folder.joinpath("view.js").read_text("utf-8"),
+        shape="cubes" if as_cubes else "points",
+        positions=_encoded(positions.round().astype("<u2")),
+        shades=_encoded(found.shades),
+        colors=_encoded(colors),
+        caption=html.escape(", ".join(filter(None, [caption, found.title]))),
+        legend=_legend(found),
+    )
+    return View(page, int(height), caption)
+
+
+def _encoded(array: np.ndarray) -> str:
+    return base64.b64encode(array.tobytes()).decode()
+
+
+def _legend(found: Marks) -> str:
+    if found.legend is None:
+        stops = ",".join(f"#{color.tobytes().hex()}" for color in found.gradient[::23])
+        bar = f'<i style="width:8em;background:linear-gradient(90deg,{stops})"></i>'
+        return f"<span>{found.limits[0]:.4g} {bar} {found.limits[1]:.4g}</span>"
+    return " ".join(
+        f'<span><i style="background:#{color.tobytes().hex()}"></i> {html.escape(name)}</span>'
+        for color, name in zip(found.colors, found.legend, strict=True)
+    )
