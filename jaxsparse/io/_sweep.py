@@ -60,7 +60,7 @@ def _layout(path: Path, values: np.ndarray, label_path: Path | None) -> Sequence
     raise ValueError(
         "a raw .bin does not record its width, and its values look neither like KITTI's "
         "(x, y, z, remission from 0 to 1) nor like nuScenes' (x, y, z, intensity, ring). "
-        "Name its float32 columns, for example columns=['x', 'y', 'z', 'intensity']"
+        "Name its float32 columns, for example columns='x,y,z,intensity'"
     )
 
 

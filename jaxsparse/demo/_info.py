@@ -1,0 +1,59 @@
+"""What loaded on this machine, and why the rest did not."""
+
+import importlib.metadata
+import platform
+
+import jax
+
+import jaxsparse
+from jaxsparse.backends import native
+
+
+def kernels_in_use() -> str:
+    """Which kernels a program on the default device runs."""
+    device = jax.devices()[0]
+    if device.platform == "cpu" and native.CPU.module:
+        return f"native, CPU ({native.CPU.module.instruction_sets()[1]})"
+    if device.platform == "gpu" and native.CUDA.module and "cuda" in str(device).lower():
+        return f"native, CUDA ({device.device_kind})"
+    return f"plain JAX on {device.platform}, which is slow; see 'python -m jaxsparse info'"
+
+
+def report() -> str:
+    """The text of ``python -m jaxsparse info``."""
+    rows = {
+        "jaxsparse": jaxsparse.__version__,
+        "Python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        "packages": _versions("jax", "jaxlib", "flax", "numpy"),
+        "optional": _versions("laspy", "lazrs", "python-neo-lzf", "matplotlib", "optax", "tqdm"),
+        "CPU kernels": _state(native.CPU),
+        "CUDA kernels": _state(native.CUDA),
+        "plain JAX": "always there, as options(backend='xla')",
+    }
+    if native.CPU.module:
+        offered, chosen = native.CPU.module.instruction_sets()
+        rows["CPU kernels"] += f"; instruction sets {', '.join(offered)}; using {chosen}"
+    try:
+        devices = jax.devices()
+    except RuntimeError as error:
+        rows["devices"] = f"none: {error}"
+    else:
+        rows["devices"] = f"{len(devices)} x {devices[0].device_kind}"
+        rows["in use"] = kernels_in_use()
+        if native.CUDA.module and devices[0].platform != "gpu":
+            rows["CUDA kernels"] += "; unused, as JAX sees no GPU (it needs a driver and jax[cuda])"
+    return "\n".join(f"{name:14}{value}" for name, value in rows.items())
+
+
+def _state(library: native.Library) -> str:
+    return "loaded" if library.module else f"not loaded: {library.problem}"
+
+
+def _versions(*packages: str) -> str:
+    def version(package: str) -> str:
+        try:
+            return importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            return "missing"
+
+    return ", ".join(f"{package} {version(package)}" for package in packages)

@@ -1,0 +1,133 @@
+"""How a scan becomes a network's input: chosen from the training scans, and kept with the model."""
+
+import bisect
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxsparse.demo._scans import Split
+from jaxsparse.io import PointCloud
+
+SCORED_SHARE = 0.005
+_MOST_CLASSES = 256
+_USUAL_FIELDS = ("intensity", "return_number", "number_of_returns", "red", "green", "blue", "nir")
+_VOXEL_SIZES = [float(f"{m}e{e}") for e in range(-6, 6) for m in (1, 1.5, 2, 3, 5, 7)]
+_POINTS_PER_VOXEL = 2.5
+_GROUND_CELLS = (1, 4, 16)  # in voxels
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Plain values, so that a checkpoint can hold them as JSON."""
+
+    voxel_size: float
+    fields: dict[str, list[float]]  # each input field's mean and standard deviation
+    labels: list[int]  # of the network's outputs, ascending
+    names: list[str]
+    shares: list[float]  # of the training points
+    ignored: list[int]
+
+    @property
+    def channels(self) -> int:
+        return len(_GROUND_CELLS) + len(self.fields)
+
+    @property
+    def scored(self) -> np.ndarray:
+        return np.array(self.shares) >= SCORED_SHARE
+
+    def inputs(self, cloud: PointCloud, name: str) -> tuple[np.ndarray, np.ndarray]:
+        """Positions in voxels from the cloud's corner, and float32 features, of finite points."""
+        if missing := [field for field in self.fields if field not in cloud.fields]:
+            raise ValueError(
+                f"{name} lacks the fields {', '.join(missing)}, which the model was trained on. "
+                "Train with --features set to fields that it has, or to none."
+            )
+        points = (cloud.points.astype(np.float64) - cloud.points.min(0)) / self.voxel_size
+        columns = [np.log1p(2 * _height_above_lowest(points, cell)) - 1 for cell in _GROUND_CELLS]
+        for field, (mean, deviation) in sorted(self.fields.items()):
+            columns.append(np.nan_to_num((cloud.fields[field] - mean) / deviation).clip(-5, 5))
+        return points, np.stack(columns, 1, dtype=np.float32)
+
+    def targets(self, labels: np.ndarray) -> np.ndarray:
+        """Each label's output, or one past the last for a label that has none."""
+        return np.where(
+            np.isin(labels, self.labels), np.searchsorted(self.labels, labels), len(self.labels)
+        ).astype(np.int32)
+
+    def to_json(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+
+def choose(
+    split: Split, voxel_size: float | None, fields: Sequence[str] | None, ignored: Sequence[int]
+) -> Recipe:
+    """Looks at the training scans only, but for which fields the held-out one has."""
+    every_label = np.concatenate([scan.labels for scan in split.training])
+    labels, counts = np.unique(every_label[~np.isin(every_label, ignored)], return_counts=True)
+    if not 2 <= len(labels) <= _MOST_CLASSES:
+        raise ValueError(
+            f"Training needs 2 to {_MOST_CLASSES} classes, but the field {split.label_field!r} of "
+            f"the training points has {len(labels)}. Give classified scans, or name another field "
+            "with --label."
+        )
+    largest = max((scan.cloud for scan in split.training), key=len)
+    return Recipe(
+        voxel_size or _voxel_size(largest.points),
+        _statistics(split, fields),
+        labels.tolist(),
+        [split.names.get(label, f"class {label}") for label in labels.tolist()],
+        (counts / counts.sum()).tolist(),
+        sorted(set(ignored)),
+    )
+
+
+def cell_keys(points: np.ndarray, size: float) -> np.ndarray:
+    """One number for each cell. Cells more than 2^21 apart may share one."""
+    cells = np.floor(points / size).astype(np.int64)
+    return cells @ (1 << 21 * np.arange(points.shape[1]))
+
+
+def distinct(keys: np.ndarray) -> int:
+    return int(np.count_nonzero(np.diff(np.sort(keys)))) + 1
+
+
+def _voxel_size(points: np.ndarray) -> float:
+    """The smallest round size at which a voxel holds two or three distinct points."""
+    points = points.astype(np.float64) - points.min(0)
+    sizes = [size for size in _VOXEL_SIZES if size * 2**20 > points.max()] or _VOXEL_SIZES[-1:]
+
+    most = distinct(cell_keys(points, sizes[0])) / _POINTS_PER_VOXEL
+    first = bisect.bisect_left(sizes, True, key=lambda s: distinct(cell_keys(points, s)) <= most)
+    return sizes[min(first, len(sizes) - 1)]
+
+
+def _statistics(split: Split, asked: Sequence[str] | None) -> dict[str, list[float]]:
+    statistics = {}
+    for field in _USUAL_FIELDS if asked is None else [name.lower() for name in asked]:
+        if asked is not None and field == split.label_field:
+            raise ValueError(f"--features names {field!r}, which holds the labels. Leave it out.")
+        found = [(s.name, s.cloud.fields.get(field)) for s in (*split.training, split.held_out)]
+        lacking = [n for n, v in found if v is None or v.ndim != 1 or v.dtype.kind not in "biuf"]
+        if lacking and asked is not None:
+            raise ValueError(f"--features names {field!r}, but {lacking[0]} has no such numbers.")
+        if not lacking and field != split.label_field:
+            values = np.concatenate([s.cloud.fields[field] for s in split.training], dtype=float)
+            values = values[np.isfinite(values)]
+            if len(values) and np.ptp(values) > 0:
+                statistics[field] = [float(values.mean()), float(values.std())]
+    return statistics
+
+
+def _height_above_lowest(points: np.ndarray, cell: float) -> np.ndarray:
+    """Above the lowest point in the nine columns around each point: a stand-in for the ground."""
+    keys, column = np.unique(cell_keys(points[:, :2], cell), return_inverse=True)
+    lowest = np.full(len(keys), np.inf)
+    np.minimum.at(lowest, column, points[:, 2])
+    ground = lowest.copy()
+    for shift in cell_keys(np.array(list(itertools.product((-1, 0, 1), repeat=2))), 1):
+        other = np.searchsorted(keys, keys + shift).clip(max=len(keys) - 1)
+        np.minimum(ground, lowest[other], out=ground, where=keys[other] == keys + shift)
+    return points[:, 2] - ground[column]
