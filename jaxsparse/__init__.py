@@ -4,6 +4,7 @@ import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from jaxsparse import parallel
 from jaxsparse._export import export
 from jaxsparse._options import options
 from jaxsparse._sites import Sites
@@ -73,6 +74,7 @@ __all__ = [
     "nn",
     "offset_map",
     "options",
+    "parallel",
     "permute_axes",
     "prune",
     "read_points",

@@ -68,10 +68,17 @@ def per_axis(name: str, value: Any, ndim: int, low: int = 1, high: int = MISSING
     return tuple(static_int(name, entry, low, high) for entry in spread(name, value, ndim))
 
 
+def gathered(array: Any) -> Any:
+    """``array`` whole on every device, if its type is sharded: a kernel may read any row."""
+    if isinstance(array, Array) and any((sharding := jax.typeof(array).sharding).spec):
+        return jax.sharding.reshard(array, sharding.update(spec=jax.P()))
+    return array
+
+
 def as_array(value: Any) -> AnyArray:
     """``value`` as an array. Host data stays in NumPy, where JAX has not yet narrowed it."""
     if isinstance(value, Array | np.ndarray):
-        return value
+        return gathered(value)
     on_device = any(isinstance(leaf, Array) for leaf in jax.tree.leaves(value))
     return jnp.asarray(value) if on_device else np.asarray(value)
 

@@ -51,4 +51,5 @@ def to_dense(sites: Sites, features: Array) -> Array:
             "Downsample or crop first, or read the cells that you need with lookup."
         )
     batch = jnp.where(sites.mask, sites.batch, MISSING)
-    return jnp.zeros(shape, features.dtype).at[batch, *sites.coords.T].set(features, mode="drop")
+    empty = jnp.broadcast_to(poisoned(jnp.zeros((), features.dtype), sites.status), shape)
+    return empty.at[batch, *sites.coords.T].set(features, mode="drop")

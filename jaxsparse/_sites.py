@@ -13,6 +13,7 @@ from jaxsparse import primitives
 from jaxsparse._arguments import Ints
 from jaxsparse._grid import Grid, Scale, show_scale
 from jaxsparse._memo import Identity, Memo
+from jaxsparse._slab import Slab
 from jaxsparse._status import Fault, Status, error_of, fault, first_fault, is_concrete
 from jaxsparse._window import Stencil
 
@@ -40,6 +41,7 @@ class Sites:
     status: Status
     _grid: Grid
     _maps: dict[Stencil, Tables] = dataclasses.field(default_factory=dict)  # leaves, by `with_map`
+    _slab: Slab | None = None
     _memo: Memo = dataclasses.field(default_factory=Memo)
 
     @property
@@ -82,19 +84,19 @@ class Sites:
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
         children, static = self.tree_flatten()
-        keys = map(jax.tree_util.GetAttrKey, ("coords", "batch", "count", "status", "maps"))
+        keys = map(jax.tree_util.GetAttrKey, ("coords", "batch", "count", "status", "maps", "slab"))
         return list(zip(keys, children, strict=True)), static
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], Any]:
         tables = tuple(self._maps.values())
-        children = (self.coords, self.batch, self.count, self.status, tables)
+        children = (self.coords, self.batch, self.count, self.status, tables, self._slab)
         return children, (self._grid, tuple(self._maps))
 
     @classmethod
     def tree_unflatten(cls, static: Any, children: Any) -> "Sites":
-        (grid, stencils), (coords, batch, count, status, tables) = static, children
+        (grid, stencils), (coords, batch, count, status, tables, slab) = static, children
         maps = dict(zip(stencils, tables, strict=True)) if stencils else {}
-        return cls(coords, batch, count, status, grid, maps)
+        return cls(coords, batch, count, status, grid, maps, slab)
 
 
 def arrays(sites: Sites) -> tuple[Array, Array, Array]:

@@ -35,6 +35,7 @@ _OPS = (
     "subtract",
     "concat",
     "batch_norm",
+    "halo",
     "max_pool",
     "avg_pool",
     "sum_pool",
@@ -102,6 +103,14 @@ class Fault(enum.Enum):
         "{op} cannot resolve voxel_size on axis {2}: the points reach {3}, where float32 steps are "
         "over a quarter of a voxel. Subtract an origin first, in float64, before the points reach "
         "JAX; or leave outliers out with bounds= or mask=."
+    )
+    HALO = (
+        "A {op} needs {2} rows for each layer of cells, but halo_capacity is {3}. Raise "
+        "halo_capacity= in split_scene, or leave it out."
+    )
+    THIN_SLAB = (
+        "A {op} of {2} cells reaches past a slab that is {3} wide at scale {4}. Raise align= in "
+        "split_scene, which no slab is thinner than, or use fewer devices."
     )
     INTEGER_MEAN = (
         "{op} cannot take the mean of the unequal integer features that share row {2}. Pass "
@@ -178,9 +187,15 @@ def error_of(status: Status) -> ValueError | None:
             if record[0]:
                 kind = _FAULTS[record[0] - 1]
                 message = kind.value.format(*record, op=_OPS[record[1]])
-                overflow = kind is Fault.OVERFLOW
+                overflow = kind in (Fault.OVERFLOW, Fault.HALO)
                 return CapacityError(message, *record[2:4]) if overflow else ValueError(message)
     return None
+
+
+def statuses(tree: Any) -> list[Status]:
+    """Every status in ``tree``, those of its tensors included."""
+    leaves = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Status))
+    return [leaf for leaf in leaves if isinstance(leaf, Status)]
 
 
 def check(tree: Any) -> None:
@@ -199,9 +214,7 @@ def check(tree: Any) -> None:
         Traceback (most recent call last):
         jaxsparse.CapacityError: from_coords needs 2 rows, but its capacity is 1. ...
     """
-    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Status)):
-        if not isinstance(leaf, Status):
-            continue
+    for leaf in statuses(tree):
         if isinstance(leaf.record, jax.core.Tracer):
             raise TypeError(
                 "jaxsparse.check reads values on the host, so it cannot run under jit or another "

@@ -18,6 +18,7 @@ from jaxsparse._arguments import Ints, PerAxis
 from jaxsparse._grid import Grid, Scale
 from jaxsparse._merge import Cells, merge, samples
 from jaxsparse._sites import Sites, arrays, common_sites, describe, here
+from jaxsparse._slab import require_whole
 from jaxsparse._status import Status, poisoned
 from jaxsparse._tables import find_rows, tables
 from jaxsparse._window import Padding, Stencil, Window
@@ -161,7 +162,7 @@ class SparseTensor:
 
     def to_dense(self) -> Array:
         """``[batch_size, *spatial_shape, channels]``, with zeros where there is no site."""
-        return _dense.to_dense(self.sites, self.features)
+        return _dense.to_dense(require_tensor("to_dense", self).sites, self.features)
 
     def lookup(self, coords: Data, batch: Data | None = None) -> Array:
         """The features ``[n, channels]`` at ``coords[n, ndim]``, with zeros where there is no site.
@@ -173,6 +174,7 @@ class SparseTensor:
             >>> x.lookup([[3], [2], [1]]).ravel().tolist()
             [30.0, 0.0, 10.0]
         """
+        require_tensor("lookup", self)
         cells = _arguments.indices("coords", coords)
         if _arguments.positions("coords", cells)[1] != self.ndim:
             raise ValueError(f"lookup needs coords of shape [n, {self.ndim}]; got {cells.shape}.")
@@ -294,17 +296,18 @@ def require_tensor(op: str, x: Any, name: str = "x") -> SparseTensor:
             f"{op} got a stack of tensors, with features of shape {x.features.shape}. "
             "Map over it with jax.vmap."
         )
+    require_whole(op, x.sites._slab)
     return x
 
 
 def require_sites(op: str, value: Any, name: str) -> Sites:
     """The sites of ``value``, which must be a tensor or sites."""
-    if isinstance(value, SparseTensor):
-        return value.sites
+    value = value.sites if isinstance(value, SparseTensor) else value
     if not isinstance(value, Sites):
         raise TypeError(
             f"{op} needs {name} to be a SparseTensor or its .sites; got {type(value).__name__}."
         )
+    require_whole(op, value._slab)
     return value
 
 

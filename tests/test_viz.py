@@ -96,7 +96,7 @@ def test_the_view_holds_its_data_and_names_stay_text(x):
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs the chromium browser")
 def test_a_browser_draws_the_upper_cube_above_the_lower(x, tmp_path):
     viz.view(x, 0, palette=PALETTE).save(tmp_path / "view.html")
-    flags = "--headless --no-sandbox --enable-unsafe-swiftshader --window-size=700,500".split()
+    flags = ["--headless", "--no-sandbox", "--enable-unsafe-swiftshader", "--window-size=700,500"]
     offline = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND"]
     shot = ["--virtual-time-budget=1000", "--screenshot=shot.png", "view.html"]
     command = ["chromium", *flags, *offline, f"--user-data-dir={tmp_path}/profile", *shot]

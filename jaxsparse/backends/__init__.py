@@ -15,7 +15,9 @@ LIBRARIES: dict[str, dict[str, native.Library]] = {
 }
 
 
-def implementation(op: str, backend: str, platform: str, exporting: bool = False) -> Callable[..., tuple[Array, ...]]:
+def implementation(
+    op: str, backend: str, platform: str, exporting: bool = False
+) -> Callable[..., tuple[Array, ...]]:
     """The function that computes ``op``. It warns when plain JAX stands in for a missing module.
 
     An exported program runs elsewhere, so it may call a module that is missing here.

@@ -11,6 +11,7 @@ from jaxsparse.nn.mapped import ConvOnto, OffsetConv
 from jaxsparse.nn.norm import BatchNorm
 from jaxsparse.nn.points import OnPoints, Voxelize
 from jaxsparse.nn.pool import AvgPool, MaxPool, Subdivide, SumPool, Unpool
+from jaxsparse.nn.retry import retry_on_overflow
 from jaxsparse.nn.rowwise import (
     Dropout,
     GroupNorm,
@@ -55,6 +56,7 @@ __all__ = [
     "get_capacities",
     "relu",
     "restore",
+    "retry_on_overflow",
     "save",
     "set_capacities",
     "summary",

@@ -13,10 +13,11 @@ from jax import Array
 from jaxsparse._grid import asked_capacity, checked_ratio
 from jaxsparse._options import options
 from jaxsparse._status import check
-from jaxsparse._tensor import SparseTensor, require_tensor
+from jaxsparse._tensor import SparseTensor
+from jaxsparse.nn.norm import BatchNorm
 
 # Takes the capacity of a layer's input and a way to count its output. Returns the rows to use.
-Sizer = Callable[[int, Callable[[], Array]], int]
+Sizer = Callable[[int, Callable[[], Array]], int | None]
 
 
 class Sized(nnx.Module):
@@ -33,9 +34,9 @@ class Sized(nnx.Module):
 
     def _size(self, x: SparseTensor, needed: Callable[[], Array]) -> dict[str, Any]:
         """The op's capacity arguments. ``needed`` counts its output without making room for it."""
-        if self._sizer is None:
+        if self._sizer is None or not isinstance(x, SparseTensor):  # which the op will report
             return {"capacity": self.capacity, "capacity_ratio": self.capacity_ratio}
-        return {"capacity": self._sizer(require_tensor(type(self).__name__, x).capacity, needed)}
+        return {"capacity": self._sizer(x.capacity, needed)}
 
 
 def sized_layers(model: nnx.Module) -> dict[str, Sized]:
@@ -88,8 +89,7 @@ def calibrate(
         >>> js.nn.calibrate(model, [x], headroom=1.5)
         {'layers.0': 0.75}
     """
-    if not isinstance(headroom, numbers.Real) or not 1 <= headroom < math.inf:
-        raise ValueError(f"headroom must be a number of at least 1; got {headroom!r}.")
+    headroom = checked_headroom(headroom)
     if isinstance(batches, SparseTensor | Array | np.ndarray | Mapping):
         raise TypeError("calibrate takes a list of batches. For a single one, pass [batch].")
     # Batches of one shape get the same capacities, so one of them stands for all.
@@ -105,6 +105,13 @@ def calibrate(
     return get_capacities(model)
 
 
+def checked_headroom(headroom: Any) -> float:
+    """``headroom`` as a factor of at least 1."""
+    if not isinstance(headroom, numbers.Real) or not 1 <= float(headroom) < math.inf:
+        raise ValueError(f"headroom must be a number of at least 1; got {headroom!r}.")
+    return float(headroom)
+
+
 def _run(model: nnx.Module, batch: Any, sizer: Callable[..., int]) -> Any:
     """Calls a copy of ``model`` in which ``sizer((path, nth call), rows, needed)`` sizes layers."""
 
@@ -113,6 +120,9 @@ def _run(model: nnx.Module, batch: Any, sizer: Callable[..., int]) -> Any:
         return lambda rows, needed: sizer((path, next(calls)), rows, needed)
 
     copy = nnx.clone(model)
+    for _, layer in nnx.iter_modules(copy):
+        if isinstance(layer, BatchNorm):
+            layer.axis_name = None  # a batch is one device's, with no mesh around it
     for path, layer in sized_layers(copy).items():
         layer._sizer = for_layer(path)
     return copy(batch)  # type: ignore[operator]

@@ -82,7 +82,9 @@ def _orbax() -> Any:
 
 def _variables(model: nnx.Module) -> dict[str, nnx.Variable]:
     found = nnx.iter_graph(model)
-    return {".".join(map(str, path)): node for path, node in found if isinstance(node, nnx.Variable)}
+    return {
+        ".".join(map(str, path)): node for path, node in found if isinstance(node, nnx.Variable)
+    }
 
 
 def _is_key(value: Any) -> bool:

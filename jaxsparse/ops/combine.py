@@ -12,6 +12,7 @@ from jaxsparse._arguments import one_of
 from jaxsparse._grid import Grid, asked_capacity
 from jaxsparse._limits import MISSING
 from jaxsparse._sites import Sites, arrays, common_sites, inheriting, overflow, require_same_grid
+from jaxsparse._slab import require_whole
 from jaxsparse._status import Status, poisoned
 from jaxsparse._tensor import SparseTensor, require_tensor, resized
 from jaxsparse.backends import xla
@@ -100,7 +101,8 @@ def aligned(
         sites = functools.reduce(functools.partial(common_sites, op), sources)
         return [SparseTensor(sites, resized(x.features, sites.capacity)) for x in tensors]
 
-    for other in sources[1:]:
+    for other in sources:
+        require_whole(f"{op} with join={join!r}", other._slab)
         require_same_grid(op, sources[0], other)
     grid = _joint_grid(sources, join)
     rows = grid.bound() if asked is None else asked

@@ -13,6 +13,7 @@ from jaxsparse._sites import Sites, common_sites, here, inheriting
 from jaxsparse._status import Fault, Status
 from jaxsparse._tensor import Data, SparseTensor, require_sites, require_tensor, resized
 from jaxsparse._window import Padding, Window
+from jaxsparse.ops import halo
 from jaxsparse.ops.levels import Level
 from jaxsparse.ops.maps import KernelMap, link, require_levels
 
@@ -45,7 +46,7 @@ def submanifold_conv(
     """
     kernel = _checked("submanifold_conv", x, kernel, feature_group_count)
     window = Window.of(x.ndim, kernel.shape[:-2], 1, padding, kernel_dilation)
-    return _apply(x, kernel, link(x.sites, x.sites, window.stencil, window.size), precision)
+    return _between(x, kernel, x.sites, window, precision)
 
 
 def strided_conv(
@@ -84,8 +85,7 @@ def strided_conv(
     fine = here(x.sites)
     level = Level.coarser(fine, window, rule)
     rows = level.capacity("strided_conv", fine, capacity, capacity_ratio, _row_bytes(x, kernel))
-    coarse = level.sites("strided_conv", fine, rows)
-    return _apply(x, kernel, link(fine, coarse, window.stencil, window.size), precision)
+    return _between(x, kernel, level.sites("strided_conv", fine, rows), window, precision)
 
 
 def inverse_conv(
@@ -121,8 +121,7 @@ def inverse_conv(
     window = Window.of(x.ndim, kernel.shape[:-2], strides, padding, kernel_dilation)
     advice = "Pass as onto the input of the matching strided layer, and give that layer's strides."
     require_levels("inverse_conv", fine, x.sites, window.strides, advice)
-    pairs = link(inheriting(fine, x.status), x.sites, window.stencil, window.size)
-    return _apply(x, kernel, pairs.transpose(), precision)
+    return _between(x, kernel, inheriting(fine, x.status), window, precision, upwards=True)
 
 
 def conv_transpose(
@@ -157,7 +156,7 @@ def conv_transpose(
     level = Level.finer(coarse, window, output_shape)
     rows = level.capacity("conv_transpose", coarse, capacity, capacity_ratio, _row_bytes(x, kernel))
     fine = level.sites("conv_transpose", coarse, rows)
-    return _apply(x, kernel, link(fine, coarse, window.stencil, window.size).transpose(), precision)
+    return _between(x, kernel, fine, window, precision, upwards=True)
 
 
 def convolve(
@@ -249,6 +248,28 @@ def _is_exact(precision: lax.PrecisionLike) -> bool:
             f"precision must be None, 'default', 'high', 'highest' or a jax.lax.Precision; "
             f"got {precision!r}."
         ) from None
+
+
+def _between(
+    x: SparseTensor,
+    kernel: AnyArray,
+    onto: Sites,
+    window: Window,
+    precision: lax.PrecisionLike,
+    upwards: bool = False,
+) -> SparseTensor:
+    """Convolves from ``x`` to ``onto``. On a slab, the neighbours' rows add their share."""
+
+    def share(source: SparseTensor, onto: Sites) -> SparseTensor:
+        fine, coarse = (onto, source.sites) if upwards else (source.sites, onto)
+        pairs = link(fine, coarse, window.stencil, window.size)
+        return _apply(source, kernel, pairs.transpose() if upwards else pairs, precision)
+
+    beyond = halo.halo(x, halo.depths(window, upwards))
+    if beyond is None:
+        return share(x, onto)
+    y = share(x, inheriting(onto, beyond.status))
+    return y.with_features(y.features + share(beyond, y.sites).features)
 
 
 def _apply(

@@ -6,6 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxsparse import _options, primitives
@@ -13,7 +14,11 @@ from jaxsparse._arguments import one_of
 from jaxsparse._grid import Grid, asked_capacity, default_capacity, grid_shape
 from jaxsparse._memo import Identity
 from jaxsparse._sites import Sites, arrays, here, inheriting, overflow
+from jaxsparse._slab import Slab
+from jaxsparse._status import first_fault
 from jaxsparse._window import Window
+from jaxsparse.backends import xla
+from jaxsparse.ops import halo
 
 
 class Level(NamedTuple):
@@ -48,7 +53,9 @@ class Level(NamedTuple):
         if asked is not None:
             return asked
         fan = math.prod(self.window.size) if self.transposed else self.window.fan_in()
-        return default_capacity(op, self.grid, sites.capacity * fan, row_bytes)
+        crosses = sites._slab is not None and any(halo.depths(self.window))
+        rows = sites.capacity * (3 if crosses else 1)  # a neighbour's rows make sites here too
+        return default_capacity(op, self.grid, rows * fan, row_bytes)
 
     def needed(self, sites: Sites) -> Array:
         """How many rows the level has, found without making room for them."""
@@ -58,7 +65,10 @@ class Level(NamedTuple):
         """The new sites. ``source`` comes from ``here``, and keeps them for the next layer."""
 
         def build() -> Sites:
-            new = _sites(arrays(source), op=op, level=self, capacity=capacity)
+            if source._slab is None:
+                new = _sites(arrays(source), op=op, level=self, capacity=capacity)
+            else:
+                new = _slab_sites(op, self, source, source._slab, capacity)
             return inheriting(primitives.enforce(new.status, op, new), source.status)
 
         key = (self, capacity, Identity(source.status.record), _options.current())
@@ -85,3 +95,38 @@ def _reach(source: tuple[Array, ...], *, level: Level, capacity: int) -> list[Ar
 def _sites(source: tuple[Array, ...], *, op: str, level: Level, capacity: int) -> Sites:
     coords, batch, info = _reach(source, level=level, capacity=capacity)
     return Sites(coords, batch, *overflow(op, info, capacity), level.grid)
+
+
+def _slab_sites(op: str, level: Level, source: Sites, slab: Slab, capacity: int) -> Sites:
+    """The cells of a coarser level that lie in this device's slab."""
+    scale = int(level.grid.scale[0])
+    if slab.align % scale:
+        raise ValueError(
+            f"{op} reaches scale {scale} along axis 0, but the scene was cut at multiples of "
+            f"{slab.align}. Pass split_scene an align= that is a multiple of {scale}."
+        )
+    found = halo.halo_sites(source, halo.depths(level.window))
+    if found is None:
+        new = _sites(arrays(source), op=op, level=level, capacity=capacity)
+        return dataclasses.replace(
+            new, status=primitives.share(new.status, slab.axis_name), _slab=slab
+        )
+    beyond = found[0]
+    cells = [
+        jnp.concatenate([getattr(s, name) for s in (source, beyond)])
+        for name in ("coords", "batch", "mask")
+    ]
+    coords, batch, *_, joined = primitives.unique_sites(*cells, capacity=len(cells[0]))
+    # Cells beyond the slab come only from rows that were sent or received.
+    room = capacity + 2 * beyond.capacity * level.window.fan_in()
+    coords, _, info = _reach((coords, batch, joined[0]), level=level, capacity=room)
+    live, (low, high) = xla.live(room, info[0]), slab.limits // scale
+    before = jnp.sum(live & (coords[:, 0] < low), dtype=jnp.int32)
+    after = jnp.sum(live & (coords[:, 0] >= high), dtype=jnp.int32)
+    count, status = overflow(
+        op, jnp.stack([info[0] - before - after, info[1] | joined[1]]), capacity
+    )
+    rows = jnp.arange(capacity, dtype=jnp.int32)
+    coords = xla.masked(xla.take(coords, before + rows), count)
+    status = first_fault(beyond.status, primitives.share(status, slab.axis_name))
+    return Sites(coords, jnp.zeros_like(rows), count, status, level.grid, _slab=slab)

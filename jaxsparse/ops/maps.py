@@ -84,6 +84,8 @@ def require_levels(op: str, fine: Sites, coarse: Sites, strides: Ints, advice: s
         )
     elif None not in (fine.batch_size, coarse.batch_size) and fine.batch_size != coarse.batch_size:
         problem = f"their batch_size is {fine.batch_size} and {coarse.batch_size}"
+    elif (fine._slab is None) != (coarse._slab is None):
+        problem = "only one of them is a slab of a split scene"
     else:
         return
     raise ValueError(f"{op} cannot link x and onto: {problem}. {advice}")

@@ -56,6 +56,8 @@ def batch_norm(
     if dtype is None:
         dtype = jnp.result_type(*features, *(p for p in (scale, bias) if p is not None))
     sites = inputs[0].sites
+    if axis_name is None and sites._slab is not None:
+        axis_name = sites._slab.axis_name
     out, running = _batch_norm(
         features,
         (scale, bias),

@@ -2,7 +2,7 @@
 
 from jaxsparse.primitives.base import Kernel
 from jaxsparse.primitives.conv import conv
-from jaxsparse.primitives.faults import enforce
+from jaxsparse.primitives.faults import enforce, share
 from jaxsparse.primitives.norm import affine, moments, normalize
 from jaxsparse.primitives.rows import segment_sum, take_rows
 
@@ -21,6 +21,7 @@ __all__ = [
     "moments",
     "normalize",
     "segment_sum",
+    "share",
     "take_rows",
     "unique_sites",
     "window_sites",

@@ -11,6 +11,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxsparse import _options
+from jaxsparse._arguments import gathered
 from jaxsparse.backends import implementation
 from jaxsparse.backends.signatures import RESULTS, Specs
 
@@ -39,7 +40,9 @@ class Kernel:
     def __call__(self, *operands: Any, backend: str | None = None, **static: Any) -> list[Array]:
         """Binds the primitive. Rules pass ``backend`` on, as they may run outside its context."""
         backend = backend or _options.current().backend
-        return self.primitive.bind(*vary_together(*operands), backend=backend, **static)
+        return self.primitive.bind(
+            *vary_together(*map(gathered, operands)), backend=backend, **static
+        )
 
     def function(self, backend: str, platform: str, exporting: bool = False) -> Function:
         """What computes this op."""
@@ -78,6 +81,10 @@ class Kernel:
 
     def _lower(self, platform: str, ctx: Any, *operands: Any, backend: str, **static: Any) -> Any:
         exporting = ctx.module_context.lowering_parameters.for_export
+        # By now the code is one device's, and loops in plain JAX need not track varying axes.
+        ctx = ctx.replace(
+            avals_in=[*map(_plain, ctx.avals_in)], avals_out=[*map(_plain, ctx.avals_out)]
+        )
         return mlir.lower_fun(self.function(backend, platform, exporting))(ctx, *operands, **static)
 
     def _batch(self, operands: Any, axes: Any, **params: Any) -> Any:
@@ -88,6 +95,10 @@ class Kernel:
 
         results = lax.map(one, mapped)
         return results, [0] * len(results)
+
+
+def _plain(aval: Any) -> Any:
+    return aval.update(manual_axis_type=aval.manual_axis_type.update(varying=frozenset()))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

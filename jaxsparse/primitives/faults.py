@@ -1,12 +1,14 @@
 """``on_fault="raise"``: a primitive that fails the program with a fault's message."""
 
+from collections.abc import Hashable
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxsparse import _options
+from jaxsparse._limits import MISSING
 from jaxsparse._status import Status, check, messages
 from jaxsparse.primitives.base import Kernel
 
@@ -27,6 +29,18 @@ class _Raise(Kernel):
 _raise = _Raise("raise_fault")
 
 
+def share(status: Status, axis_name: Hashable) -> Status:
+    """Inside ``shard_map``: the fault of the first device that has one, on every device.
+
+    The result can leave ``shard_map`` with ``out_specs=P()``, for :func:`jaxsparse.check`.
+    """
+    if not isinstance(status, Status):
+        raise TypeError(f"share_status takes a tensor's .status; got {type(status).__name__}.")
+    device = lax.axis_index(axis_name)
+    first = lax.pmin(jnp.where(status.ok, MISSING, device), axis_name)
+    return Status(lax.psum(jnp.where(device == first, status.record, 0), axis_name))
+
+
 def enforce(status: Status, op: str, tree: Tree) -> Tree:
     """Raises the fault that ``op`` found, if any, unless faults are only flagged.
 
@@ -38,5 +52,8 @@ def enforce(status: Status, op: str, tree: Tree) -> Tree:
     if not isinstance(status.record, jax.core.Tracer):
         check(status)
         return tree
+    # Every device must fail, or the others would wait for it in their next collective.
+    if axes := jax.sharding.get_abstract_mesh().manual_axes:
+        status = share(status, tuple(axes))
     (zero,) = _raise(status.record, messages=messages(op))
     return jax.tree.map(lambda leaf: leaf + zero if leaf.dtype == jnp.int32 else leaf, tree)

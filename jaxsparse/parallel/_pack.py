@@ -1,0 +1,83 @@
+"""Data parallelism: whole samples on each device, with near-equal rows."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxsparse._arguments import static_int
+from jaxsparse.ops.collate import PointBatch, collate
+
+
+def pack(
+    points: Sequence[Any],
+    features: Sequence[Any] | None = None,
+    *,
+    labels: Sequence[Any] | None = None,
+    devices: int,
+    buckets: Sequence[int] | None = None,
+    batch_size: int | None = None,
+) -> tuple[PointBatch, list[list[int]]]:
+    """Deals clouds to devices so that each gets near-equal rows. Call it outside ``jit``.
+
+    Args:
+        points: as for :func:`jaxsparse.collate`, as are ``features`` and ``labels``.
+        devices: how many share the batch. One may get no cloud.
+        buckets: the capacities to choose from, for each device.
+        batch_size: the static number of samples on each device; by default, that of all clouds.
+
+    Returns:
+        The devices' batches one after another, and the clouds that each device holds. Sharded
+        along its first axis, the batch is an ordinary one on each device, with samples from 0.
+
+    Example:
+        >>> clouds = [np.zeros((n, 3)) for n in (5, 2, 3)]
+        >>> batch, places = js.parallel.pack(clouds, devices=2, buckets=[6])
+        >>> places, batch.mask.reshape(2, 6).sum(axis=1).tolist()
+        ([[0], [1, 2]], [5, 5])
+    """
+    whole = collate(points, features, labels=labels)  # which checks them
+    places = _balance([len(cloud) for cloud in points], static_int("devices", devices))
+    batch_size = whole.batch_size if batch_size is None else batch_size
+
+    def one(place: list[int], buckets: Sequence[int] | None) -> PointBatch:
+        def own(clouds: Any, joined: Any) -> Any:
+            return None if clouds is None else [clouds[i] for i in place] or [joined[:0]]
+
+        return collate(
+            own(points, whole.points),
+            own(features, whole.features),
+            labels=own(labels, whole.labels),
+            buckets=buckets,
+            batch_size=batch_size,
+        )
+
+    fullest = max(places, key=lambda place: sum(len(points[i]) for i in place))
+    capacity = len(one(fullest, buckets).mask)
+    batches = [one(place, [capacity]) for place in places]
+    return jax.tree.map(lambda *parts: np.concatenate(parts), *batches), places
+
+
+def _balance(sizes: list[int], devices: int) -> list[list[int]]:
+    """Largest first onto the emptiest device, then swaps while they relieve the fullest."""
+    places: list[list[int]] = [[] for _ in range(devices)]
+
+    def load(place: list[int]) -> int:
+        return sum(sizes[i] for i in place)
+
+    for cloud in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
+        min(places, key=load).append(cloud)
+    while True:
+        fullest = max(places, key=load)
+        swaps = (
+            (other, a, b)
+            for other in places
+            for a, b in itertools.product(fullest, other)
+            if 0 < sizes[a] - sizes[b] < load(fullest) - load(other)
+        )
+        if (swap := next(swaps, None)) is None:
+            return [sorted(place) for place in places]
+        other, a, b = swap
+        fullest[fullest.index(a)], other[other.index(b)] = b, a
