@@ -107,7 +107,7 @@ class Backbone8x(nnx.Module):
                 )
         elif shape is not None:
             nx, ny, nz = ordered(self.axes, shape)
-            if nz >= 256 and min(ny, nz) >= 8 * nx:  # a street that stands on its end
+            if nz >= max(256, 4 * nx) and ny >= 8 * nx:  # a street that stands on its end
                 raise ValueError(
                     f"{name} with axes={self.axes!r} got spatial_shape {shape}: {nz} cells high "
                     f"and only {nx} long. {advice} If the scene is that tall, build the model "

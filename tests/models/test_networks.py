@@ -81,6 +81,7 @@ def shape_of(model, shape):
     ("options", "shape", "message"),
     [
         ({}, (41, 1600, 1408), "may be reversed.*axes='zyx'"),
+        ({}, (80, 1024, 512), "may be reversed"),
         ({"axes": "zyx"}, (1408, 1600, 40), "may be reversed.*axes='xyz'"),
         ({"spatial_shape": (64, 48, 40)}, (41, 48, 64), "may be reversed"),
         ({"spatial_shape": (1408, 1600, 40)}, (704, 1600, 80), "Check bounds and voxel_size"),
