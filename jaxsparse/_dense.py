@@ -50,6 +50,7 @@ def to_dense(sites: Sites, features: Array) -> Array:
             f"{size * features.dtype.itemsize / 2**30:.0f} GiB, past the limit of 2^32 elements. "
             "Downsample or crop first, or read the cells that you need with lookup."
         )
-    batch = jnp.where(sites.mask, sites.batch, MISSING)
+    # Without unique indices, the gradient builds a second dense array to find which row won.
+    batch = jnp.where(sites.mask, sites.batch, MISSING - jnp.arange(len(features), dtype=jnp.int32))
     empty = jnp.broadcast_to(poisoned(jnp.zeros((), features.dtype), sites.status), shape)
-    return empty.at[batch, *sites.coords.T].set(features, mode="drop")
+    return empty.at[batch, *sites.coords.T].set(features, mode="drop", unique_indices=True)

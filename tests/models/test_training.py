@@ -29,3 +29,8 @@ def test_loss_falls_and_every_kernel_learns(name):
     for (path, old), new in zip(nnx.to_flat_state(before), jax.tree.leaves(state[0]), strict=True):
         assert np.isfinite(new).all()
         assert path[-1] != "kernel" or not np.array_equal(old.get_value(), new), path
+
+
+def test_the_full_size_dense_mean_holds_one_dense_array_in_training():
+    step, _ = jobs.trainer(jobs.exported(jobs.Size()))
+    assert step.memory_analysis().temp_size_in_bytes < 1.1 * 4 * 128 * 200**3
