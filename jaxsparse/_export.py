@@ -68,8 +68,8 @@ def export(
         return jax.export.export(jax.jit(exported), platforms=platforms, disabled_checks=allowed)(
             *example_args
         )
-    except NotImplementedError as error:
-        if "callback" not in str(error):
+    except (NotImplementedError, ValueError) as error:
+        if not any(sign in str(error) for sign in ("host_callbacks", "the lowering platform")):
             raise
         raise ValueError(
             "An exported program cannot call back to Python, which is how plain JAX raises a "
