@@ -118,4 +118,6 @@ def test_what_cannot_be_exported_says_why():
         js.export(make, jnp.zeros((1, 1), int), platforms=["tpu"])
     with js.options(backend="xla"), pytest.raises(ValueError, match="portable=True"):
         js.export(make, jnp.zeros((1, 1), int)).serialize()
-    assert js.export(lambda c: make(c).count, jnp.zeros((1, 1), int), platforms="tpu", portable=True)
+    assert js.export(
+        lambda c: make(c).count, jnp.zeros((1, 1), int), platforms="tpu", portable=True
+    )

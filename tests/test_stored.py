@@ -40,7 +40,11 @@ def step(model, x, points):
 
     grads, y = nnx.grad(loss, has_aux=True)(nnx.clone(model))
     kept = js.hard_voxelize(points, 1.0, ([0, 0], [8, 8]), max_points=2, max_voxels=4)
-    return y, (grads.stem.conv.kernel[...], kept.points, js.voxelize(points, points, 2.0)[0].features)
+    return y, (
+        grads.stem.conv.kernel[...],
+        kept.points,
+        js.voxelize(points, points, 2.0)[0].features,
+    )
 
 
 def numbers(result):
@@ -69,7 +73,9 @@ def test_a_checkpoint_and_capacities_open(folder):
 
 
 def test_the_newest_export_covers_every_native_target():
-    text = jax.export.deserialize(bytearray((FOLDERS[-1] / "step.jaxexport").read_bytes())).mlir_module()
+    text = jax.export.deserialize(
+        bytearray((FOLDERS[-1] / "step.jaxexport").read_bytes())
+    ).mlir_module()
     assert [op for op in RESULTS if f"@jaxsparse_{op}_v" not in text] == []
 
 
@@ -78,6 +84,8 @@ if __name__ == "__main__":
     folder.mkdir()
     (folder / "capacities.json").write_text(json.dumps(js.nn.calibrate(model, [inputs()[0]])))
     js.nn.save(folder / "checkpoint", model)
+    for marker in folder.rglob("commit_success.txt"):  # in which Orbax notes the folder's path
+        marker.write_text("")
     jax.config.update("jax_traceback_in_locations_limit", 0)  # or the file would hold source paths
     exported = js.export(lambda *args: step(model, *args), *inputs(), platforms=["cpu"])
     (folder / "step.jaxexport").write_bytes(exported.serialize())
