@@ -13,13 +13,13 @@ PIP := $(PY) -m pip install --quiet --disable-pip-version-check $(PINS)
 NATIVE := CMakeLists.txt $(shell find xla_ffi -type f)
 CXX_FILES = $(shell find xla_ffi tests benchmarks -regex '.*\.[ch][cuh]*')
 
-.PHONY: demo test test-newest lint format emulator clean
+.PHONY: demo test test-newest lint format emulator docs dist-check clean
 
 demo: $(VENV)/.project $(VENV)/.extra-demo  ## Train a U-Net: make demo [ARGS="a.laz b.laz"]
 	$(PY) -m jaxsparse demo $(ARGS)
 
 test: $(VENV)/.project $(VENV)/.extra-test emulator  ## Run the tests: make test [ARGS="-k conv"]
-	JAXSPARSE_EMULATOR=$(BUILD)/emulator/lib $(PY) -m pytest -q -n $(JOBS) --dist worksteal $(ARGS)
+	PYTHONPATH=$(abspath $(BUILD))/emulator/lib $(PY) -m pytest -q -n $(JOBS) --dist worksteal $(ARGS)
 
 NEWEST_PYTHON ?= python3.12
 test-newest:  ## Build against the oldest JAX, and test on the newest, which needs Python 3.12
@@ -35,6 +35,12 @@ format: $(VENV)/.extra-lint
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(CXX_FILES)
+
+docs: $(VENV)/.project $(VENV)/.extra-docs  ## Build the manual and the API reference, in site/
+	$(PY) -m sphinx --quiet --fail-on-warning docs site
+
+dist-check: $(VENV)/.extra-dist  ## Build the packages, and run the demo from each in a clean place
+	tools/dist_check.sh $(abspath $(PY))
 
 clean:
 	rm -rf build dist site .venv .venv-newest

@@ -19,7 +19,7 @@ DEVICES = (1, 2, 4, 8)
 
 
 def step_bytes(coords: np.ndarray, devices: int) -> tuple[int, int]:
-    """The bytes that follow the scene (inputs and temporaries), and those of weights and gradients."""
+    """The bytes that follow the scene, and those of the weights and their gradients."""
     features = np.ones((len(coords), 3), np.float32)
     scene = js.parallel.split_scene(coords, features, devices=devices)
     model = js.models.MinkUNet18(3, 20, rngs=nnx.Rngs(0))

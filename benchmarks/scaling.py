@@ -133,7 +133,8 @@ def large() -> bool:
             and bool((np.asarray(to_kernel) == taps[:, None, None]).all())
         )
         print(
-            f"{rows:,} x 256 {np.dtype(dtype).name}, {features.nbytes / 2**30:.1f} GiB: {'right' if holds else 'WRONG'}"
+            f"{rows:,} x 256 {np.dtype(dtype).name}, {features.nbytes / 2**30:.1f} GiB:",
+            "right" if holds else "WRONG",
         )
         right &= holds
         del features, back, to_features
@@ -142,7 +143,7 @@ def large() -> bool:
 
 def importing() -> bool:
     """Importing jaxsparse adds under 0.3 s to importing JAX."""
-    script = "import jax, time; t = time.perf_counter(); import jaxsparse; print(time.perf_counter() - t)"
+    script = "import jax, time; t = time.time(); import jaxsparse; print(time.time() - t)"
     seconds = min(float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(3))
     print(f"Importing jaxsparse after JAX took {seconds:.2f} s.")
     return seconds < 0.3

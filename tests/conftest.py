@@ -2,10 +2,12 @@ import os
 from pathlib import Path
 
 import hypothesis
+import jax
 import pytest
 
 import jaxsparse as js
 from jaxsparse.backends import native
+from tests import emulator
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -25,9 +27,9 @@ def backend(request):
     """Runs a test on each backend. `native` is the CUDA module where JAX has a GPU."""
     if request.param == "native":
         assert native.CPU.module, native.CPU.problem
-    if request.param == "emulator":
-        emulator = pytest.importorskip("tests.emulator")
-        if problem := emulator.register():
-            pytest.skip(problem)
-    with js.options(backend=request.param):
+    emulated = request.param == "emulator"
+    if emulated and (problem := emulator.register()):
+        pytest.skip(problem)
+    device = jax.devices("cpu")[0] if emulated else None
+    with js.options(backend=request.param), jax.default_device(device):
         yield request.param
