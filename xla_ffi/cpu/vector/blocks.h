@@ -35,24 +35,24 @@ JAXSPARSE_INLINE void ForBlocks(int64_t size, const Body& body) {
   }
 }
 
-// Adds the product of a [kRows, depth] matrix and a packed [depth, kVectors] panel to rows of sums.
-// `left(row, k)` reads the matrix, and `sums(row)` finds a row.
-template <class T, int kRows, int kVectors, class Left, class Sums>
-JAXSPARSE_INLINE void MultiplyBlock(const Left& left, const T* panel, int64_t depth,
+// Adds the product of a [kRows, depth] and a [depth, kVectors] matrix to rows of sums. `left(row, k)`
+// reads the first, `right(k)` finds a row of the second, and `sums(row)` a row of sums.
+template <class T, int kRows, int kVectors, class Left, class Right, class Sums>
+JAXSPARSE_INLINE void MultiplyBlock(const Left& left, const Right& right, int64_t depth,
                                     const Sums& sums) {
   Vector<T> block[kRows][kVectors] = {};
   int64_t k = 0;
   do {
-    Vector<T> right[kVectors];
+    const T* const from = right(k);
+    Vector<T> factors[kVectors];
     JAXSPARSE_UNROLL
-    for (int v = 0; v < kVectors; ++v) right[v] = Load(panel + v * kLanes<T>);
+    for (int v = 0; v < kVectors; ++v) factors[v] = Load(from + v * kLanes<T>);
     JAXSPARSE_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const Vector<T> value = Splat<T>(left(row, k));
       JAXSPARSE_UNROLL
-      for (int v = 0; v < kVectors; ++v) block[row][v] = MulAdd(value, right[v], block[row][v]);
+      for (int v = 0; v < kVectors; ++v) block[row][v] = MulAdd(value, factors[v], block[row][v]);
     }
-    panel += kVectors * kLanes<T>;
   } while (++k < depth);
 
   JAXSPARSE_UNROLL

@@ -16,10 +16,12 @@ struct Product {
   int64_t depth;
   T* tile;
   int64_t tile_stride;
+  int64_t prefetch;  // how many values of each coming input row
 };
 
 template <class T, int kVectors>
-[[gnu::noinline]] void Multiply(const Product<T> p, const Pairs pairs) {
+[[gnu::noinline, gnu::flatten]] void Multiply(const Product<T> p, const Pairs pairs) {
+  constexpr int kAhead = BlockRows(kVectors) * (kVectors > 2 ? 2 : 4);
   ForBlocks<BlockRows(kVectors)>(pairs.size, [&](int64_t first, auto rows) {
     constexpr int kRows = rows;
     const T* inputs[kRows];
@@ -27,8 +29,15 @@ template <class T, int kVectors>
     for (int row = 0; row < kRows; ++row) {
       inputs[row] = p.features + pairs.from[first + row] * p.feature_stride;
     }
+    for (int64_t k = 0; k < p.prefetch; k += kPerLine<T>) {
+      JAXSPARSE_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        Prefetch(p.features, pairs.from[first + kAhead + row] * p.feature_stride + k);
+      }
+    }
     MultiplyBlock<T, kRows, kVectors>(
-        [&](int row, int64_t k) { return inputs[row][k]; }, p.panel, p.depth,
+        [&](int row, int64_t k) { return inputs[row][k]; },
+        [&](int64_t k) { return p.panel + k * kVectors * kLanes<T>; }, p.depth,
         [&](int row) { return p.tile + pairs.to[first + row] * p.tile_stride; });
   });
 }
@@ -91,12 +100,10 @@ class Convolution {
     T* const tile = tiles_[worker];
     std::memset(tile, 0, (end - begin) * c_.RowSize() * sizeof(T));
     const PairLister lister(a_, tile_rows_, lists_[worker]);
-    for (int64_t run = 0; run < a_.table.runs; ++run) {
-      lister.ForTaps(run, begin, end, [&](int64_t tap, Pairs pairs) {
-        if (c_.depthwise) return AddDepthwise(tap, pairs, tile);
-        for (int64_t group = 0; group < c_.groups; ++group) AddGroup(tap, group, pairs, worker);
-      });
-    }
+    lister.ForTaps(0, a_.table.runs, begin, end, [&](int64_t tap, Pairs pairs) {
+      if (c_.depthwise) return AddDepthwise(tap, pairs, tile);
+      for (int64_t group = 0; group < c_.groups; ++group) AddGroup(tap, group, pairs, worker);
+    });
     const Channels<T> c = c_;
     S* const out = static_cast<S*>(a_.out) + begin * c.out;
     for (int64_t i = 0; i < (end - begin) * c.groups; ++i) {
@@ -109,7 +116,7 @@ class Convolution {
       ForPanels<T>(c_.padded, [&](int64_t column, int64_t vectors) {
         T* const tile = tiles_[worker] + group * c_.padded + column;
         const Product<T> product{features, stride, Weights(tap, group, column),
-                                 c_.depth, tile,   c_.RowSize()};
+                                 c_.depth, tile,   c_.RowSize(), kWidens || column ? 0 : c_.depth};
         WithConstant<kMostVectors>(vectors, [&](auto v) { Multiply<T, v>(product, some); });
       });
     };

@@ -6,23 +6,50 @@
 namespace jaxsparse::cpu {
 namespace {
 
-// A batch of gathered input rows, transposed, times one panel of their gathered cotangents.
+template <class T>
+JAXSPARSE_INLINE const T* At(const T* data, int64_t bytes) {
+  return reinterpret_cast<const T*>(reinterpret_cast<const char*>(data) + bytes);
+}
+
+// Some rows of a matrix, by their offsets in bytes.
+template <class T>
+struct Rows {
+  const T* data;
+  const int64_t* offsets;
+};
+
+// A batch of input rows, transposed, times one panel of their cotangents.
 template <class T>
 struct Product {
-  const T* inputs;
-  int64_t input_stride, channels;
-  const T* panel;
-  int64_t pairs;
+  Rows<T> inputs, cotangents;
+  int64_t pairs, channels;
   T* sums;
   int64_t sum_stride;
 };
 
+// The cache lines of the coming pairs' two rows. Each block of a batch fetches one line of each pair.
+struct Coming {
+  Rows<char> Next() {
+    const int side = line < lines[0] ? 0 : 1;
+    const int64_t own = Min(line++ - side * lines[0], lines[side] - 1);
+    return {rows[side].data + own * kCacheLine, rows[side].offsets};
+  }
+
+  Rows<char> rows[2];
+  int64_t lines[2], line = 0;
+};
+
 template <class T, int kVectors>
-[[gnu::noinline]] void Multiply(const Product<T> p) {
+[[gnu::noinline, gnu::flatten]] void Multiply(const Product<T> p, Coming& coming) {
   ForBlocks<BlockRows(kVectors)>(p.channels, [&](int64_t first, auto rows) {
-    const T* const inputs = p.inputs + first;
+    const T* const inputs = p.inputs.data + first;
+    const Rows<char> ahead = coming.Next();
     MultiplyBlock<T, rows, kVectors>(
-        [&](int row, int64_t pair) { return inputs[pair * p.input_stride + row]; }, p.panel,
+        [&](int row, int64_t pair) { return At(inputs, p.inputs.offsets[pair])[row]; },
+        [&](int64_t pair) {
+          Prefetch(ahead.data, ahead.offsets[pair]);
+          return At(p.cotangents.data, p.cotangents.offsets[pair]);
+        },
         p.pairs, [&](int row) { return p.sums + (first + row) * p.sum_stride; });
   });
 }
@@ -31,7 +58,7 @@ template <class S>
 class KernelGradient {
   using T = Sum<S>;
   static constexpr int64_t kTileRows = 1024;  // whose pairs are listed at once
-  static constexpr int64_t kBatch = 96;       // pairs that are gathered at once
+  static constexpr int64_t kBatch = Pairs::kLookAhead;  // pairs that are summed in registers
 
  public:
   KernelGradient(const KernelGradArgs& a, int64_t count, const Threads& threads)
@@ -41,11 +68,9 @@ class KernelGradient {
         chunks_(Chunks()),
         bands_(Bands(threads)),
         workers_(threads.Workers(chunks_ * bands_)),
-        // An odd number of vectors keeps a column of the batch out of the same cache sets.
-        input_stride_(Padded<T>(c_.depth) | kLanes<T>),
         sums_(chunks_ * a.taps * c_.TapSize()),
-        inputs_(workers_, kBatch * input_stride_),
-        panels_(workers_, kBatch * kMostVectors * kLanes<T>),
+        inputs_(workers_, kBatch * Padded<T>(c_.depth)),
+        cotangents_(workers_, kBatch * c_.padded),
         lists_(workers_, PairLister::WordsFor(kTileRows)) {}
 
   void Run(const Threads& threads) const {
@@ -86,38 +111,63 @@ class KernelGradient {
     const int64_t end = count_ * (chunk + 1) / chunks_;
     for (int64_t begin = count_ * chunk / chunks_; begin < end; begin += kTileRows) {
       const S* const cotangent = static_cast<const S*>(a_.cotangent) + begin * c_.out;
-      for (int64_t run = first_run; run < last_run; ++run) {
-        lister.ForTaps(run, begin, Min(begin + kTileRows, end), [&](int64_t tap, Pairs pairs) {
-          if (c_.depthwise) return AddDepthwise(pairs, cotangent, Sums(chunk, tap));
-          const int64_t batch = CeilDiv(pairs.size, CeilDiv(pairs.size, kBatch));
-          for (int64_t first = 0; first < pairs.size; first += batch) {
-            AddBatch(pairs.Slice(first, batch), cotangent, Sums(chunk, tap), worker);
+      const auto add = [&](int64_t tap, Pairs pairs) {
+        if (c_.depthwise) return AddDepthwise(pairs, cotangent, Sums(chunk, tap));
+        const int64_t batch = CeilDiv(pairs.size, CeilDiv(pairs.size, kBatch));
+        for (int64_t first = 0; first < pairs.size; first += batch) {
+          for (int64_t group = 0; group < c_.groups; ++group) {
+            AddBatch(pairs.Slice(first, batch), group, cotangent, Sums(chunk, tap), worker);
           }
-        });
-      }
+        }
+      };
+      lister.ForTaps(first_run, last_run, begin, Min(begin + kTileRows, end), add);
     }
   }
 
-  void AddBatch(Pairs pairs, const S* cotangent, T* sums, int worker) const {
-    const Channels<T> c = c_;
-    const int64_t stride = input_stride_;
-    T *const inputs = inputs_[worker], *const panel = panels_[worker];
-    for (int64_t group = 0; group < c.groups; ++group) {
-      const S* const features = static_cast<const S*>(a_.features) + group * c.depth;
-      for (int64_t i = 0; i < pairs.size; ++i) {
-        WidenRow(features + pairs.from[i] * c.in, c.depth, inputs + i * stride);
+  // The rows where they lie if the multiplier can read them there, or else a copy in `spare`.
+  static Rows<T> Readable(const S* data, const uint32_t* rows, int64_t size, int64_t stride,
+                          int64_t width, bool in_place, T* spare, int64_t* offsets) {
+    if constexpr (std::is_same_v<S, T>) {
+      if (in_place) {
+        Offsets(rows, size, stride, offsets);
+        return {data, offsets};
       }
-      ForPanels<T>(c.padded, [&](int64_t column, int64_t vectors) {
-        const int64_t size = vectors * kLanes<T>;
-        for (int64_t i = 0; i < pairs.size; ++i) {
-          WidenRow(cotangent + pairs.to[i] * c.out + group * c.width + column,
-                   Min(size, c.width - column), panel + i * size);
-        }
-        T* const corner = sums + group * c.depth * c.padded + column;
-        const Product<T> product{inputs, stride, c.depth, panel, pairs.size, corner, c.padded};
-        WithConstant<kMostVectors>(vectors, [&](auto v) { Multiply<T, v>(product); });
-      });
     }
+    for (int64_t i = 0; i < size; ++i) {
+      WidenRow(data + rows[i] * stride, width, spare + i * Padded<T>(width));
+      offsets[i] = i * Padded<T>(width) * sizeof(T);
+    }
+    return {spare, offsets};
+  }
+
+  static void Offsets(const uint32_t* rows, int64_t size, int64_t stride, int64_t* offsets) {
+    using Longs = Vector<int64_t>;
+    for (int64_t i = 0; i < size; i += kLanes<int64_t>) {
+      const auto some = LoadBits<Vector<uint32_t, kVectorBytes / 2>>(rows + i);
+      StoreBits(offsets + i, __builtin_convertvector(some, Longs) * (stride * int64_t{sizeof(S)}));
+    }
+  }
+
+  void AddBatch(Pairs pairs, int64_t group, const S* cotangent, T* sums, int worker) const {
+    const Channels<T> c = c_;
+    const S* const x = static_cast<const S*>(a_.features) + group * c.depth;
+    const S* const g = cotangent + group * c.width;
+    int64_t offsets[4][kBatch];
+    const Rows<T> inputs =
+        Readable(x, pairs.from, pairs.size, c.in, c.depth, true, inputs_[worker], offsets[0]);
+    const Rows<T> cotangents = Readable(g, pairs.to, pairs.size, c.out, c.width,
+                                        c.width == c.padded, cotangents_[worker], offsets[1]);
+    Offsets(pairs.from + kBatch, pairs.size, c.in, offsets[2]);
+    Offsets(pairs.to + kBatch, pairs.size, c.out, offsets[3]);
+    Coming coming{{{reinterpret_cast<const char*>(x), offsets[2]},
+                   {reinterpret_cast<const char*>(g), offsets[3]}},
+                  {CeilDiv(c.depth, kPerLine<S>), CeilDiv(c.width, kPerLine<S>)}};
+    ForPanels<T>(c.padded, [&](int64_t column, int64_t vectors) {
+      T* const corner = sums + group * c.depth * c.padded + column;
+      const Product<T> product{inputs, {cotangents.data + column, cotangents.offsets}, pairs.size,
+                               c.depth, corner, c.padded};
+      WithConstant<kMostVectors>(vectors, [&](auto v) { Multiply<T, v>(product, coming); });
+    });
   }
 
   void AddDepthwise(Pairs pairs, const S* cotangent, T* sums) const {
@@ -153,9 +203,8 @@ class KernelGradient {
   const Channels<T> c_;
   const int64_t count_, chunks_, bands_;
   const int workers_;
-  const int64_t input_stride_;
   const Scratch<T> sums_;
-  const PerWorker<T> inputs_, panels_;
+  const PerWorker<T> inputs_, cotangents_;
   const PerWorker<uint32_t> lists_;
 };
 

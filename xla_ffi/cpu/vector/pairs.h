@@ -8,10 +8,10 @@
 namespace jaxsparse::cpu {
 namespace {
 
-// Pair i reads input row from[i] for row to[i] of a tile. The kLookAhead pairs past the end can be
-// read, for prefetching, but mean nothing.
+// Pair i reads input row from[i] for row to[i] of a tile. For prefetching, the kLookAhead pairs past
+// the end can be read too: they are those of the taps that come next, or zeros.
 struct Pairs {
-  static constexpr int kLookAhead = 32;
+  static constexpr int kLookAhead = 96;
 
   Pairs Slice(int64_t begin, int64_t most) const {
     return {from + begin, to + begin, Min(most, size - begin)};
@@ -74,36 +74,58 @@ struct Selection {
 };
 #endif
 
-// Lists the pairs of a tile of rows, one tap at a time. It works in memory that it is lent.
+// Lists the pairs of a tile of rows, tap by tap. It works in memory that it is lent.
 class PairLister {
  public:
-  static constexpr int64_t WordsFor(int64_t tile_rows) { return 5 * Room(tile_rows); }
+  static constexpr int64_t WordsFor(int64_t tile_rows) {
+    return 3 * RowRoom(tile_rows) + 2 * PairRoom(tile_rows);
+  }
 
   PairLister(const ConvShape& shape, int64_t tile_rows, uint32_t* words)
       : table_(shape.table),
         in_rows_(static_cast<uint32_t>(shape.in_rows)),
         next_(words),
-        bits_(next_ + Room(tile_rows)),
-        rows_(bits_ + Room(tile_rows)),
-        from_(rows_ + Room(tile_rows)),
-        to_(from_ + Room(tile_rows)) {}
+        bits_(next_ + RowRoom(tile_rows)),
+        rows_(bits_ + RowRoom(tile_rows)),
+        from_(rows_ + RowRoom(tile_rows)),
+        to_(from_ + PairRoom(tile_rows)) {}
 
-  // Calls `visit(tap, pairs)` for each tap of `run` that has pairs in rows [begin, end), in order.
+  // Calls `visit(tap, pairs)` in order, for each tap of runs [first_run, last_run) that has pairs in
+  // rows [begin, end).
   template <class Visit>
-  JAXSPARSE_INLINE void ForTaps(int64_t run, int64_t begin, int64_t end, const Visit& visit) const {
+  void ForTaps(int64_t first_run, int64_t last_run, int64_t begin, int64_t end,
+               const Visit& visit) const {
     if (in_rows_ == 0) return;
-    const int64_t size = ListRows(table_.entries + run * table_.capacity + begin, end - begin);
-    for (int bit = 0; size > 0 && bit < table_.width; ++bit) {
-      const Pairs pairs{from_, to_, ListPairs(size, uint32_t{1} << bit)};
-      if (pairs.size) visit(run * table_.width + bit, pairs);
+    int64_t taps[kMostTaps], starts[kMostTaps + 1] = {}, listed = 0;
+    const auto flush = [&] {
+      std::memset(from_ + starts[listed], 0, Pairs::kLookAhead * sizeof *from_);
+      std::memset(to_ + starts[listed], 0, Pairs::kLookAhead * sizeof *to_);
+      for (int64_t i = 0; i < listed; ++i) {
+        visit(taps[i], Pairs{from_ + starts[i], to_ + starts[i], starts[i + 1] - starts[i]});
+      }
+      listed = 0;
+    };
+    for (int64_t run = first_run; run < last_run; ++run) {
+      const int64_t rows = ListRows(table_.entries + run * table_.capacity + begin, end - begin);
+      for (int bit = 0; rows > 0 && bit < table_.width; ++bit) {
+        taps[listed] = run * table_.width + bit;
+        starts[listed + 1] = ListPairs(rows, uint32_t{1} << bit, starts[listed]);
+        listed += starts[listed + 1] > starts[listed];
+        if (listed == kMostTaps || starts[listed] > kPairsPerRow * (end - begin)) flush();
+      }
     }
+    flush();
   }
 
  private:
   static constexpr int kStep = kLanes<uint32_t>;
+  static constexpr int kMostTaps = 64, kPairsPerRow = 7;  // that wait in the lists
 
-  static constexpr int64_t Room(int64_t tile_rows) {
-    return Padded<uint32_t>(tile_rows) + Pairs::kLookAhead + kStep;
+  static constexpr int64_t RowRoom(int64_t tile_rows) {
+    return Padded<uint32_t>(tile_rows) + kStep;
+  }
+  static constexpr int64_t PairRoom(int64_t tile_rows) {
+    return (kPairsPerRow + 1) * RowRoom(tile_rows) + Pairs::kLookAhead;
   }
 
   template <int... kLane>
@@ -125,6 +147,8 @@ class PairLister {
     const PairLister self = *this;
     int64_t size = 0;
     const auto list = [&](const jaxsparse::Run* some, uint32_t row) {
+      Prefetch(some, self.table_.capacity);  // the next run
+      Prefetch(some, self.table_.capacity + kStep / 2);
       Words first, bits, lanes;
       Unzip(some, first, bits, lanes, std::make_integer_sequence<int, kStep>{});
       const Selection occupied(bits, ~0u, bits, ~0u);
@@ -144,9 +168,9 @@ class PairLister {
     return size;
   }
 
-  [[gnu::noinline]] int64_t ListPairs(int64_t rows, uint32_t tap_bit) const {
+  // Appends one tap's pairs to the `size` that are listed, and returns the new size.
+  [[gnu::noinline]] int64_t ListPairs(int64_t rows, uint32_t tap_bit, int64_t size) const {
     const PairLister self = *this;
-    int64_t size = 0;
     for (int64_t i = 0; i < rows; i += kStep) {
       const Words next = LoadBits<Words>(self.next_ + i), bits = LoadBits<Words>(self.bits_ + i);
       const Selection present(bits, tap_bit, next, self.in_rows_ - 1);
@@ -154,10 +178,6 @@ class PairLister {
       present.Pack(self.to_ + size, LoadBits<Words>(self.rows_ + i));
       size += present.Size();
       StoreBits(self.next_ + i, next - (Words)((bits & tap_bit) != 0));
-    }
-    for (int i = 0; i < Pairs::kLookAhead; i += kStep) {
-      StoreBits(from_ + size + i, Words{});
-      StoreBits(to_ + size + i, Words{});
     }
     return size;
   }

@@ -106,6 +106,15 @@ JAXSPARSE_INLINE V MulAdd(V a, V b, V c) {
   return a * b + c;
 }
 
+// Starts loading `base[index]`, which need not exist.
+template <class S>
+JAXSPARSE_INLINE void Prefetch(const S* base, int64_t index) {
+  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + index * sizeof(S)));
+}
+
+template <class S>
+constexpr int64_t kPerLine = kCacheLine / sizeof(S);
+
 // How many lanes a load or a store touches. A load gives zeros in the others.
 struct Whole {};
 struct Part {
