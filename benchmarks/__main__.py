@@ -1,0 +1,68 @@
+"""Times jaxsparse on the CPU beside its peers, and prints each result beside its target."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+
+from benchmarks import layers, limits, networks, peers, report, scenes, voxels
+from benchmarks.harness import Row, Settings
+from jaxsparse.backends import native
+
+TABLES = {
+    "layers": layers.measure,
+    "limits": limits.measure,
+    "halves": limits.measure_halves,
+    "voxels": voxels.measure,
+    "networks": networks.measure,
+    "scaling": networks.measure_scaling,
+    "overheads": networks.measure_overheads,
+}
+
+
+def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    add("scans", nargs="*", help="point files, or street, table or town from $JAXSPARSE_DATA")
+    add("--voxel-size", type=float, help="by default 0.05, or that of the known scene")
+    add("--peers", metavar="PYTHON", help="an interpreter that has spconv or MinkowskiEngine")
+    add("--tables", nargs="+", choices=TABLES, default=list(TABLES))
+    add("--rows", default="", metavar="REGEX", help="measure only rows whose name matches")
+    add("--rounds", type=int, default=3, help="turns for each library; the best one counts")
+    add("--no-plain-jax", action="store_true", help="leave out that backend, which is slow")
+    add("--out", type=Path, default=Path("build/bench"), help="the folder for cpu.md and cpu.png")
+    args = parser.parse_args(argv)
+    if args.rounds < 1 or not (args.voxel_size is None or args.voxel_size > 0):
+        parser.error("--rounds and --voxel-size must be positive")
+    return args
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    args = _arguments(argv)
+    if native.CPU.module is None:
+        raise SystemExit(native.CPU.problem)
+    args.out.mkdir(parents=True, exist_ok=True)
+    chosen = scenes.load(args.scans, args.voxel_size)
+    tables: dict[str, list[Row]] = {}
+    with peers.start(args.peers) as started, jax.default_device(jax.devices("cpu")[0]):
+        settings = Settings(chosen, started, args.rounds, args.rows, not args.no_plain_jax)
+        parts = ["# CPU benchmark\n\n" + report.preamble(settings)]
+        print(parts[-1], end="", flush=True)
+        for name in args.tables:
+            tables[name] = []
+            for row in TABLES[name](settings):
+                tables[name].append(row)
+                if sys.stderr.isatty():
+                    print(f"{name}: {row.scene}, {row.name}\033[K", end="\r", file=sys.stderr)
+            if tables[name]:
+                parts.append(report.table(TABLES[name].__doc__ or name, tables[name]))
+                print(parts[-1], end="", flush=True)
+    (args.out / "cpu.md").write_text("".join(parts))
+    drawn = report.chart(tables, args.out / "cpu.png")
+    print(f"\nWrote {args.out / 'cpu.md'}" + (" and cpu.png" if drawn else ""))
+
+
+if __name__ == "__main__":
+    main()

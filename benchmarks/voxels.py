@@ -1,0 +1,65 @@
+"""Voxelizing a sweep, beside NumPy and spconv."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import jaxsparse as js
+from benchmarks.harness import Row, Settings, jitted, lead, live_rows, milliseconds
+from benchmarks.inputs import normal
+from benchmarks.timing import Case, race, require_close
+
+# The usual settings of detectors on KITTI.
+_SIZE, _BOUNDS = (0.05, 0.05, 0.1), ((0, -40, -3), (70.4, 40, 1))
+_LIMITS = {"max_points": 5, "max_voxels": 40_000}
+
+
+def _with_numpy(points: np.ndarray, size: float) -> tuple[np.ndarray, ...]:
+    """Means by ``np.unique`` of packed keys, which is many times faster than with ``axis=0``."""
+    cells = np.floor(np.ascontiguousarray(points[:, :3].T) / np.float32(size)).astype(np.int64)
+    low = cells.min(1, keepdims=True)
+    shape = tuple(cells.max(1) - low[:, 0] + 1)
+    keys = np.ravel_multi_index(tuple(cells - low), shape)
+    keys, rows, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    means = np.stack([np.bincount(rows, column) / sizes for column in points.T], axis=1)
+    return (np.unravel_index(keys, shape) + low).T, means, rows
+
+
+def _mean(points: np.ndarray, size: float, settings: Settings) -> dict[str, float]:
+    ours = jitted(
+        lambda points: js.voxelize(points[:, :3], points, size),
+        points,
+        read=lambda result: (*live_rows(result[0]), result[1]),
+    )
+    theirs = Case(lambda: _with_numpy(points, size), tuple)
+    require_close("voxelize", ours.result(), theirs.result())
+    return race({"jaxsparse": ours.seconds, "NumPy": theirs.seconds}, 4 * settings.rounds)
+
+
+def _hard(points: np.ndarray, settings: Settings) -> dict[str, float]:
+    def read(voxels: Any) -> Any:
+        count = int(voxels.sites.count)
+        return np.asarray(voxels.sites.coords)[:count], np.asarray(voxels.points)[:count]
+
+    ours = jitted(lambda p: js.hard_voxelize(p, _SIZE, _BOUNDS, **_LIMITS), points, read=read)
+    timers = {"jaxsparse": ours.seconds}
+    if peer := settings.peers.get("spconv"):
+        got = peer.prepare("hard_voxelize", points, _SIZE, _BOUNDS, *_LIMITS.values())
+        require_close("hard_voxelize", got, ours.result(), 0)
+        timers["spconv"] = peer.timer()
+    return race(timers, 4 * settings.rounds)
+
+
+def measure(settings: Settings) -> Iterator[Row]:
+    """Voxelizing: speed over the other way"""
+    scene = settings.scenes[0]
+    positions = scene.points - scene.points.mean(0).round(-2)  # survey coordinates need an origin
+    points = np.column_stack([positions, normal(len(positions))]).astype(np.float32)
+    if settings.wants("voxelize"):
+        seconds = _mean(points, scene.voxel_size, settings)
+        yield Row(scene.name, "voxelize", milliseconds(seconds), lead(seconds, "NumPy"), at_least=5)
+    if settings.wants("hard_voxelize"):
+        seconds = _hard(points, settings)
+        figure = lead(seconds, "spconv")
+        yield Row(scene.name, "hard_voxelize", milliseconds(seconds), figure, at_least=1.5)
