@@ -65,8 +65,17 @@ def _total(values: Array) -> Array:
 
 def box(keys: Array, valid: Array) -> tuple[Array, Array]:
     """The lowest and highest value in each column of the valid rows."""
-    low = jnp.min(keys, axis=0, where=valid[:, None], initial=MISSING)
-    return low, jnp.max(keys, axis=0, where=valid[:, None], initial=-MISSING - 1)
+    limits = np.iinfo(keys.dtype) if keys.dtype.kind == "i" else jnp.finfo(keys.dtype)
+    starts = [np.array(limit, keys.dtype) for limit in (limits.max, limits.min)]
+    columns = [keys[:, column] for column in range(keys.shape[1])]
+    # One pass with a result for each column. Reducing the narrow array is many times slower.
+    low, high = lax.reduce(
+        [[jnp.where(valid, column, start) for column in columns] for start in starts],
+        [[start] * len(columns) for start in starts],
+        lambda a, b: [list(map(lax.min, a[0], b[0])), list(map(lax.max, a[1], b[1]))],
+        (0,),
+    )
+    return jnp.stack(low), jnp.stack(high)
 
 
 def _too_wide(low: Array, high: Array) -> Array:

@@ -14,6 +14,7 @@ from jaxsparse._arguments import AnyArray, Ints
 from jaxsparse._grid import grid_shape
 from jaxsparse._merge import Cells
 from jaxsparse._status import Fault, Status, fault
+from jaxsparse.backends import xla
 
 SATURATED = 2.0**31 - 128  # the largest float32 that fits in int32
 
@@ -92,7 +93,7 @@ def _cells(
     divisor = lax.optimization_barrier(jnp.broadcast_to(size, points.shape))
     coords, valid = lattice._floor(jnp, (points - low) / divisor, points)
     valid = valid if mask is None else valid & mask
-    reach = jnp.max(jnp.abs(points), axis=0, where=valid[:, None], initial=0)
+    reach = jnp.maximum(xla.box(jnp.abs(points), valid)[1], 0)
     coarse = 4 * jnp.spacing(reach) > size
     axis = jnp.argmax(coarse)
     found = jnp.minimum(reach[axis], SATURATED)

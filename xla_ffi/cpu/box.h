@@ -48,30 +48,31 @@ struct Box {
   }
 };
 
-// Of the rows below `size` for which `keep(row)` holds.
-template <class Keep>
-Box BoundingBox(const int32_t* coords, const int32_t* batch, int64_t size, int ndim, Keep keep) {
+// Of the rows whose flag is set, or of all if `valid` is null.
+inline Box BoundingBox(const int32_t* coords, const int32_t* batch, int64_t size, int ndim,
+                       const uint8_t* valid) {
   return WithAxes(ndim, [&](auto axes) {
-    int32_t low[axes + 1], high[axes + 1];
-    std::fill_n(low, axes + 1, INT32_MAX);
-    std::fill_n(high, axes + 1, INT32_MIN);
+    constexpr int kColumns = axes + 1;
+    int32_t low[kColumns], high[kColumns];
+    std::fill_n(low, kColumns, INT32_MAX);
+    std::fill_n(high, kColumns, INT32_MIN);
     for (int64_t row = 0; row < size; ++row) {
-      if (!keep(row)) continue;
-      for (int column = 0; column <= axes; ++column) {
+      if (valid && !valid[row]) continue;
+      for (int column = 0; column < kColumns; ++column) {
         const int32_t value = column ? coords[row * axes + column - 1] : batch[row];
         low[column] = std::min(low[column], value);
         high[column] = std::max(high[column], value);
       }
     }
     Box box;
-    std::copy_n(low, axes + 1, box.low.begin());
-    std::copy_n(high, axes + 1, box.high.begin());
+    std::copy_n(low, kColumns, box.low.begin());
+    std::copy_n(high, kColumns, box.high.begin());
     return box;
   });
 }
 
 inline Box BoundingBox(const SitesIn& sites, int64_t count, int ndim) {
-  return BoundingBox(sites.coords, sites.batch, count, ndim, [](int64_t) { return true; });
+  return BoundingBox(sites.coords, sites.batch, count, ndim, nullptr);
 }
 
 // Numbers the cells of a box in row order. Keys wrap around if the box is too large for them.

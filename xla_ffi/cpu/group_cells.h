@@ -1,6 +1,8 @@
 // Sorting cells and finding their repeats.
 #pragma once
 
+#include <cstring>
+
 #include "common/args.h"
 #include "cpu/memory.h"
 
@@ -17,15 +19,13 @@ struct Groups {
   int32_t Size(int64_t group) const { return starts[group + 1] - starts[group]; }
 };
 
-// Of the valid cells.
-Groups GroupCells(const Cells& cells, const Threads& threads);
+// Of the valid cells. `group_of`, unless it is null, gets each one's group, and kMissing for others.
+Groups GroupCells(const Cells& cells, int32_t* group_of, const Threads& threads);
 
 // Makes the cell of `input` the site in `row`.
 template <class Axes>
 void CopyCell(const Cells& cells, int64_t input, const SitesOut& sites, int64_t row, Axes axes) {
-  for (int axis = 0; axis < axes; ++axis) {
-    sites.coords[row * axes + axis] = cells.coords[input * axes + axis];
-  }
+  std::memcpy(sites.coords + row * axes, cells.coords + input * axes, axes * sizeof(int32_t));
   sites.batch[row] = cells.batch[input];
 }
 

@@ -12,7 +12,7 @@ Groups GroupKnownSamples(const HardVoxelizeArgs& a, const Threads& threads) {
   std::transform(cells.valid, cells.valid + cells.size, cells.batch, valid.data(),
                  [=](uint8_t flag, uint32_t sample) { return (flag != 0) & (sample < samples); });
   cells.valid = valid.data();
-  return GroupCells(cells, threads);
+  return GroupCells(cells, nullptr, threads);
 }
 
 // Lists, in row order, the first `max_voxels` groups of each sample to appear. Returns how many.

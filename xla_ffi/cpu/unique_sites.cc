@@ -1,24 +1,23 @@
 #include "cpu/box.h"
 #include "cpu/group_cells.h"
 #include "cpu/kernels.h"
+#include "cpu/radix_sort.h"
 
 namespace jaxsparse::cpu {
 
 void Run(const UniqueSitesArgs& a, const Threads& threads) {
-  const Groups groups = GroupCells(a.cells, threads);
+  const Groups groups = GroupCells(a.cells, a.rows, threads);
   const int64_t capacity = a.sites.capacity, count = std::min(groups.count, capacity);
-  std::fill_n(a.rows, a.cells.size, kMissing);
+  for (int64_t i = groups.starts[count]; i < groups.starts[groups.count]; ++i) {
+    a.rows[groups.order[i]] = kMissing;
+  }
   WithAxes(a.cells.ndim, [&](auto axes) {
-    threads.ForRanges(count, 1 << 15, [&](int64_t begin, int64_t end) {
+    threads.ForRanges(count, kWordsPerThread, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
-        CopyCell(a.cells, groups.First(row), a.sites, row, axes);
-        a.first[row] = groups.First(row);
+        const int32_t first = groups.First(row);
         a.sizes[row] = groups.Size(row);
-      }
-      // One flat loop: a loop per group would be mispredicted at most of its ends.
-      for (int64_t row = begin, i = groups.starts[begin]; row < end;) {
-        a.rows[groups.order[i++]] = static_cast<int32_t>(row);
-        row += i == groups.starts[row + 1];
+        a.first[row] = first;
+        CopyCell(a.cells, first, a.sites, row, axes);
       }
     });
   });

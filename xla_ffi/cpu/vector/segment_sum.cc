@@ -20,7 +20,16 @@ void SumRange(const SegmentSumArgs a, int64_t begin, int64_t end, Sum<S>* sums) 
       const S* const value = static_cast<const S*>(a.values) + own[i] * channels;
       Sum<S>* const sum = sums + a.rows[own[i]] * channels;
       ForVectors<Sum<S>>(channels, [=](int64_t c, auto lanes) {
-        Store(sum + c, Load(sum + c, lanes) + Load(value + c, lanes), lanes);
+        if constexpr (std::is_same_v<decltype(lanes), Part> && std::is_same_v<S, Sum<S>>) {
+          // The next input often has the same row, and a load must wait long for a masked store.
+          using Four = Vector<S, 4 * sizeof(S)>;
+          for (; c + 4 <= channels; c += 4) {
+            StoreBits(sum + c, LoadBits<Four>(sum + c) + LoadBits<Four>(value + c));
+          }
+          for (; c < channels; ++c) sum[c] += value[c];
+        } else {
+          Store(sum + c, Load(sum + c, lanes) + Load(value + c, lanes), lanes);
+        }
       });
     }
   }
@@ -38,7 +47,7 @@ void RunOn<kIsa>(const SegmentSumArgs& a, const Threads& threads) {
     WillWrite(a.out, a.capacity * a.channels * sizeof(S));
     const Scratch<T> wide(kWidens ? a.capacity * a.channels : 0);
     T* const sums = kWidens ? wide.data() : static_cast<T*>(a.out);
-    const int workers = threads.Workers((a.size + a.capacity) * a.channels >> 17);
+    const int workers = threads.Workers((a.size + a.capacity) * a.channels >> 20);
     threads.ForRanges(a.capacity, CeilDiv(a.capacity, workers), [&](int64_t begin, int64_t end) {
       SumRange<S>(a, begin, end, sums);
       if (!kWidens) return;
