@@ -13,13 +13,23 @@ PIP := $(PY) -m pip install --quiet --disable-pip-version-check $(PINS)
 NATIVE := CMakeLists.txt $(shell find xla_ffi -type f)
 CXX_FILES = $(shell find xla_ffi tests benchmarks -regex '.*\.[ch][cuh]*')
 
-.PHONY: demo test test-newest lint format emulator docs dist-check clean
+.PHONY: demo test bench test-newest lint format emulator docs dist-check clean
 
 demo: $(VENV)/.project $(VENV)/.extra-demo  ## Train a U-Net: make demo [ARGS="a.laz b.laz"]
 	$(PY) -m jaxsparse demo $(ARGS)
 
 test: $(VENV)/.project $(VENV)/.extra-test emulator  ## Run the tests: make test [ARGS="-k conv"]
 	PYTHONPATH=$(abspath $(BUILD))/emulator/lib $(PY) -m pytest -q -n $(JOBS) --dist worksteal $(ARGS)
+
+# The benchmark's peers stay out of the project's environment. `make bench PEERS=` leaves them out.
+PEERS ?= .venv-peers/bin/python
+bench: $(VENV)/.project $(VENV)/.extra-demo $(filter .venv-peers/%,$(PEERS:bin/python=.ready))  ## Time the CPU beside its peers: make bench [ARGS="scan.laz"]
+	$(PY) -m benchmarks $(addprefix --peers ,$(PEERS)) $(ARGS)
+
+.venv-peers/.ready:
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --quiet torch==2.13.0 spconv==2.3.8 numpy setuptools
+	touch $@
 
 NEWEST_PYTHON ?= python3.12
 test-newest:  ## Build against the oldest JAX, and test on the newest, which needs Python 3.12
@@ -43,7 +53,7 @@ dist-check: $(VENV)/.extra-dist  ## Build the packages, and run the demo from ea
 	tools/dist_check.sh $(abspath $(PY))
 
 clean:
-	rm -rf build dist site .venv .venv-newest
+	rm -rf build dist site .venv .venv-newest .venv-peers
 
 $(VENV)/.tools: constraints.txt
 	$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("jaxsparse needs Python 3.11 or newer: make PYTHON=python3.12")'

@@ -1,13 +1,14 @@
 """Layers as a user's call, from sorted sites, beside spconv and the plain JAX backend."""
 
+import functools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import jaxsparse as js
 from benchmarks.harness import Row, Settings, jitted, lead, live_rows, milliseconds, tensor
 from benchmarks.inputs import Layer
 from benchmarks.scenes import Scene
-from benchmarks.timing import Case, race, require_close
+from benchmarks.timing import Case, Timer, race, require_close
 
 SUITE = [
     *(Layer("submanifold", 3, channels) for channels in (16, 32, 64, 128, 256)),
@@ -24,11 +25,13 @@ def coarse_capacity(x: js.SparseTensor, layer: Layer) -> int:
 
 def _case(layer: Layer, scene: Scene, backend: str) -> Case:
     x, kernel = tensor(scene, layer.channels), layer.kernel()
+    call: Callable[..., js.SparseTensor]
+    operands: tuple[object, ...]
     if layer.kind == "submanifold":
         call, operands = js.submanifold_conv, (x, kernel)
     elif layer.kind == "strided":
-        capacity, operands = coarse_capacity(x, layer), (x, kernel)
-        call = lambda x, kernel: js.strided_conv(x, kernel, 2, capacity=capacity)  # noqa: E731
+        call = functools.partial(js.strided_conv, strides=2, capacity=coarse_capacity(x, layer))
+        operands = (x, kernel)
     else:  # in both libraries, with the strided layer's map
         coarse = js.strided_conv(x, kernel, 2, capacity=coarse_capacity(x, layer))
         pairs = js.kernel_map(x, layer.size, onto=coarse, strides=2).transpose()
@@ -45,7 +48,8 @@ def _target(layer: Layer) -> float:
 
 def _row(layer: Layer, scene: Scene, settings: Settings) -> Row:
     ours = _case(layer, scene, "native")
-    expected, timers = ours.result(), {"jaxsparse": ours.seconds}
+    expected = ours.result()
+    timers: dict[str, Timer] = {"jaxsparse": ours.seconds}
     if peer := settings.peers.get("spconv"):
         got = peer.prepare("layer", layer, scene.coords, scene.shape)
         require_close(f"spconv, {layer}", got, expected)

@@ -16,7 +16,7 @@ from benchmarks import limits, peers
 from benchmarks.harness import Row, Settings, jitted, lead, live_rows, milliseconds, tensor
 from benchmarks.inputs import Layer, normal
 from benchmarks.scenes import Scene
-from benchmarks.timing import Case, race, require_close, worker
+from benchmarks.timing import Case, Timer, race, require_close, worker
 
 _FEATURES, _CLASSES = 4, 20
 _MODES = {"forward": False, "with gradient": True}
@@ -68,7 +68,8 @@ def step(scene: Scene, train: bool, room: int = 1, model: Any = None) -> Case:
 def _beside_peers(scene: Scene, mode: str, model: Any, settings: Settings) -> Iterator[Row]:
     train = _MODES[mode]
     ours = step(scene, train, model=model)
-    expected, timers = ours.result(), {"jaxsparse": ours.seconds}
+    expected = ours.result()
+    timers: dict[str, Timer] = {"jaxsparse": ours.seconds}
     state = jax.device_get(nnx.to_pure_dict(nnx.state(model)))
     able = {name: peer for name, peer in settings.peers.items() if name != "spconv" or not train}
     for name, peer in able.items():
@@ -80,7 +81,7 @@ def _beside_peers(scene: Scene, mode: str, model: Any, settings: Settings) -> It
     target = 2.3 if train else 2.2
     yield Row(scene.name, mode, milliseconds(seconds), lead(seconds, *able), at_least=target)
     if train and sys.platform == "linux":
-        peaks = {"jaxsparse": ours.peak_bytes()}
+        peaks: dict[str, float] = {"jaxsparse": ours.peak_bytes()}
         peaks |= {name: peer.process.call("peak_bytes") for name, peer in able.items()}
         measured = {f"{name}, MiB": peak / 2**20 for name, peak in peaks.items()}
         yield Row(scene.name, "peak memory with gradient", measured, lead(peaks, *able), at_least=1)
@@ -97,8 +98,10 @@ def measure(settings: Settings) -> Iterator[Row]:
 
 def _second_core(scene: Scene, mode: str, settings: Settings) -> Row:
     """XLA sizes its thread pool once, so each number of cores gets processes of its own."""
-    cases = {"network": (f"{__name__}:step", scene, _MODES[mode])}
-    cases["matmul"] = (f"{limits.__name__}:matmul",)  # type: ignore[assignment]
+    cases: dict[str, tuple[Any, ...]] = {
+        "network": (f"{__name__}:step", scene, _MODES[mode]),
+        "matmul": (f"{limits.__name__}:matmul",),
+    }
     timers = {}
     with contextlib.ExitStack() as stack:
         for name, call in cases.items():
@@ -149,7 +152,11 @@ def _eager_layer(scene: Scene) -> Iterator[Row]:
     case = Case(lambda: layer(x).features.block_until_ready())
     case.run()
     events: list[str] = []
-    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+
+    def record(event: str, duration_secs: float, **_: Any) -> None:
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(record)
     typical = float(np.median([case.seconds(0) for _ in range(200)]))
     name = f"eager {spec}, on {len(coords)} sites"
     yield Row(scene.name, name, {}, 1e3 * typical, " ms", at_most=0.3)

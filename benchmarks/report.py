@@ -10,7 +10,7 @@ import numpy as np
 import jaxsparse as js
 from benchmarks import limits, peers
 from benchmarks.harness import Row, Settings
-from benchmarks.timing import race
+from benchmarks.timing import Timer, race
 from jaxsparse.backends import native
 
 
@@ -23,7 +23,7 @@ def preamble(settings: Settings) -> str:
         *(f"{name} {peer.call('version')}" for name, peer in settings.peers.items()),
         *(f"{s.name}: {len(s.coords):,} voxels of size {s.voxel_size}" for s in settings.scenes),
     ]
-    timers = {"XLA": limits.matmul().seconds}
+    timers: dict[str, Timer] = {"XLA": limits.matmul().seconds}
     if peer := settings.peers.get("spconv"):
         peer.prepare("matmul", limits.MATMUL_SIZE)
         timers["PyTorch"] = peer.timer()

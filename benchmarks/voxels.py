@@ -8,11 +8,11 @@ import numpy as np
 import jaxsparse as js
 from benchmarks.harness import Row, Settings, jitted, lead, live_rows, milliseconds
 from benchmarks.inputs import normal
-from benchmarks.timing import Case, race, require_close
+from benchmarks.timing import Case, Timer, race, require_close
 
 # The usual settings of detectors on KITTI.
 _SIZE, _BOUNDS = (0.05, 0.05, 0.1), ((0, -40, -3), (70.4, 40, 1))
-_LIMITS = {"max_points": 5, "max_voxels": 40_000}
+_LIMITS: dict[str, Any] = {"max_points": 5, "max_voxels": 40_000}
 
 
 def _with_numpy(points: np.ndarray, size: float) -> tuple[np.ndarray, ...]:
@@ -43,7 +43,7 @@ def _hard(points: np.ndarray, settings: Settings) -> dict[str, float]:
         return np.asarray(voxels.sites.coords)[:count], np.asarray(voxels.points)[:count]
 
     ours = jitted(lambda p: js.hard_voxelize(p, _SIZE, _BOUNDS, **_LIMITS), points, read=read)
-    timers = {"jaxsparse": ours.seconds}
+    timers: dict[str, Timer] = {"jaxsparse": ours.seconds}
     if peer := settings.peers.get("spconv"):
         got = peer.prepare("hard_voxelize", points, _SIZE, _BOUNDS, *_LIMITS.values())
         require_close("hard_voxelize", got, ours.result(), 0)

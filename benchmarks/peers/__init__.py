@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -30,9 +29,10 @@ class Peer:
         return self.process.call("result")
 
     def timer(self) -> Timer:
-        """Times the case on all cores or on one, whichever is the faster on a first try."""
+        """Times the case on all cores and on one, less a setting that is far behind at first."""
         tries = {threads: self._seconds(threads) for threads in {1, cores()}}
-        return functools.partial(self._seconds, min(tries, key=tries.__getitem__))
+        near = [n for n, seconds in tries.items() if seconds < min(tries.values()) + 0.5]
+        return lambda: min(map(self._seconds, near))
 
     def _seconds(self, threads: int) -> float:
         self._use_threads(threads)

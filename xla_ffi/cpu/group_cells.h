@@ -19,7 +19,8 @@ struct Groups {
   int32_t Size(int64_t group) const { return starts[group + 1] - starts[group]; }
 };
 
-// Of the valid cells. `group_of`, unless it is null, gets each one's group, and kMissing for others.
+// Of the valid cells. `group_of`, unless it is null, gets each one's group, and kMissing for
+// others.
 Groups GroupCells(const Cells& cells, int32_t* group_of, const Threads& threads);
 
 // Makes the cell of `input` the site in `row`.

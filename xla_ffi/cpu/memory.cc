@@ -17,8 +17,8 @@ namespace {
 
 constexpr int64_t kHugePage = 2 << 20;
 
-// Scratch blocks start with their size. The latest few wait here for the next kernel, because malloc
-// returns such blocks to the system, and faulting them in again can cost more than a sort.
+// Scratch blocks start with their size. The latest few wait here for the next kernel, because
+// malloc returns such blocks to the system, and faulting them in again can cost more than a sort.
 class Shelf {
  public:
   int64_t* Take(int64_t bytes) {

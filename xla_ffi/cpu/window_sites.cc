@@ -153,14 +153,15 @@ int64_t Expand(const WindowSitesArgs& a, int64_t count, const Boxes boxes, const
     size = column == 1 || found > 2.5 * count ? Merge(keys, found, fields, threads) : found;
   }
 
-  threads.ForRanges(std::min(size, a.out.capacity), kWordsPerThread, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      for (int column = 0; column <= ndim; ++column) {
-        (column ? a.out.coords[row * ndim + column - 1] : a.out.batch[row]) =
-            static_cast<int32_t>(fields.Get(keys[row], column) + boxes.out.low[column]);
-      }
-    }
-  });
+  threads.ForRanges(
+      std::min(size, a.out.capacity), kWordsPerThread, [&](int64_t begin, int64_t end) {
+        for (int64_t row = begin; row < end; ++row) {
+          for (int column = 0; column <= ndim; ++column) {
+            (column ? a.out.coords[row * ndim + column - 1] : a.out.batch[row]) =
+                static_cast<int32_t>(fields.Get(keys[row], column) + boxes.out.low[column]);
+          }
+        }
+      });
   return size;
 }
 

@@ -35,32 +35,44 @@ JAXSPARSE_INLINE void ForBlocks(int64_t size, const Body& body) {
   }
 }
 
-// Adds the product of a [kRows, depth] and a [depth, kVectors] matrix to rows of sums. `left(row, k)`
-// reads the first, `right(k)` finds a row of the second, and `sums(row)` a row of sums.
-template <class T, int kRows, int kVectors, class Left, class Right, class Sums>
+// Where a row of a product goes, and what is added to it there.
+template <class T>
+struct Target {
+  T* to;
+  const T* plus;
+};
+
+// Multiplies a [kRows, depth] by a [depth, kVectors] matrix. `left(row, k)` reads the first,
+// `right(k)` finds a row of the second, and `target(row)` gives a Target. `pause(k)` comes before
+// each `stretch` of the depth.
+template <class T, int kRows, int kVectors, class Left, class Right, class Targets, class Pause>
 JAXSPARSE_INLINE void MultiplyBlock(const Left& left, const Right& right, int64_t depth,
-                                    const Sums& sums) {
+                                    const Targets& target, int64_t stretch, const Pause& pause) {
   Vector<T> block[kRows][kVectors] = {};
   int64_t k = 0;
   do {
-    const T* const from = right(k);
-    Vector<T> factors[kVectors];
-    JAXSPARSE_UNROLL
-    for (int v = 0; v < kVectors; ++v) factors[v] = Load(from + v * kLanes<T>);
-    JAXSPARSE_UNROLL
-    for (int row = 0; row < kRows; ++row) {
-      const Vector<T> value = Splat<T>(left(row, k));
+    pause(k);
+    const int64_t end = Min(k + stretch, depth);
+    do {
+      const T* const from = right(k);
+      Vector<T> factors[kVectors];
       JAXSPARSE_UNROLL
-      for (int v = 0; v < kVectors; ++v) block[row][v] = MulAdd(value, factors[v], block[row][v]);
-    }
-  } while (++k < depth);
+      for (int v = 0; v < kVectors; ++v) factors[v] = Load(from + v * kLanes<T>);
+      JAXSPARSE_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        const Vector<T> value = Splat<T>(left(row, k));
+        JAXSPARSE_UNROLL
+        for (int v = 0; v < kVectors; ++v) block[row][v] = MulAdd(value, factors[v], block[row][v]);
+      }
+    } while (++k < end);
+  } while (k < depth);
 
   JAXSPARSE_UNROLL
   for (int row = 0; row < kRows; ++row) {
-    T* const to = sums(row);
+    const auto [to, plus] = target(row);
     JAXSPARSE_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      Store(to + v * kLanes<T>, Load(to + v * kLanes<T>) + block[row][v]);
+      Store(to + v * kLanes<T>, Load(plus + v * kLanes<T>) + block[row][v]);
     }
   }
 }

@@ -7,46 +7,88 @@
 namespace jaxsparse::cpu {
 namespace {
 
-// One tap's pairs, times one panel of its weights.
 template <class T>
-struct Product {
-  const T* features;
-  int64_t feature_stride;
-  const T* panel;
-  int64_t depth;
-  T* tile;
-  int64_t tile_stride;
-  int64_t prefetch;  // how many values of each coming input row
+alignas(kVectorBytes) constexpr T kZeros[kMostVectors * kLanes<T>] = {};
+
+// Some columns of a matrix.
+template <class T>
+struct Columns {
+  T* Row(int64_t row) const { return data + row * stride; }
+
+  T* data;
+  int64_t stride;
 };
 
-template <class T, int kVectors>
-[[gnu::noinline, gnu::flatten]] void Multiply(const Product<T> p, const Pairs pairs) {
+// One tap's pairs, times one panel of its weights.
+template <class S, class T = Sum<S>>
+struct Product {
+  Columns<const S> features;
+  const T* panel;
+  int64_t depth;
+  Columns<T> sums;
+  const uint8_t* started;  // whether each row of sums holds any yet
+  T* widened;              // room for a block of input rows
+  Columns<S> out;          // where the sums will end up
+  bool first_panel;
+};
+
+template <class S, int kVectors>
+[[gnu::noinline, gnu::flatten]] void Multiply(const Product<S> p, const Pairs pairs) {
+  using T = Sum<S>;
+  constexpr int kColumns = kVectors * kLanes<T>;
   constexpr int kAhead = BlockRows(kVectors) * (kVectors > 2 ? 2 : 4);
+  const T* next_panel = p.panel + p.depth * kColumns;
+
   ForBlocks<BlockRows(kVectors)>(pairs.size, [&](int64_t first, auto rows) {
     constexpr int kRows = rows;
+    const uint32_t *const from = pairs.from + first, *const to = pairs.to + first;
     const T* inputs[kRows];
     JAXSPARSE_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      inputs[row] = p.features + pairs.from[first + row] * p.feature_stride;
-    }
-    for (int64_t k = 0; k < p.prefetch; k += kPerLine<T>) {
-      JAXSPARSE_UNROLL
-      for (int row = 0; row < kRows; ++row) {
-        Prefetch(p.features, pairs.from[first + kAhead + row] * p.feature_stride + k);
+      if constexpr (std::is_same_v<S, T>) {
+        inputs[row] = p.features.Row(from[row]);
+      } else {
+        inputs[row] = p.widened + row * Padded<T>(p.depth);
       }
     }
-    MultiplyBlock<T, kRows, kVectors>(
-        [&](int row, int64_t k) { return inputs[row][k]; },
-        [&](int64_t k) { return p.panel + k * kVectors * kLanes<T>; }, p.depth,
-        [&](int row) { return p.tile + pairs.to[first + row] * p.tile_stride; });
+    if constexpr (!std::is_same_v<S, T>) {
+      ForVectors<T>(p.depth, [&](int64_t k, auto lanes) {
+        JAXSPARSE_UNROLL
+        for (int row = 0; row < kRows; ++row) {
+          Store(p.widened + row * Padded<T>(p.depth) + k,
+                Load(p.features.Row(from[row]) + k, lanes));
+        }
+      });
+    }
+    // A few lines at a time, between stretches of the product: a burst would stall it.
+    const auto prefetch = [&](const auto& matrix, const uint32_t* rows, int64_t column) {
+      JAXSPARSE_UNROLL
+      for (int row = 0; row < kRows; ++row) {
+        Prefetch(matrix.data, rows[kAhead + row] * matrix.stride + column);
+      }
+    };
+    const auto pause = [&](int64_t k) {
+      if (p.first_panel) prefetch(p.features, from, k);
+      if (k < kColumns) prefetch(p.out, to, k);
+    };
+    const auto weights = [&](int64_t k) {
+      if (kVectors > 2) Prefetch<2>(next_panel, k * kLanes<T>);
+      return p.panel + k * kColumns;
+    };
+    const auto target = [&](int row) {
+      T* const sums = p.sums.Row(to[row]);
+      const T* const choices[] = {kZeros<T>, sums};  // a branch here would be mispredicted
+      return Target<T>{sums, choices[p.started[to[row]]]};
+    };
+    MultiplyBlock<T, kRows, kVectors>([&](int row, int64_t k) { return inputs[row][k]; }, weights,
+                                      p.depth, target, kPerLine<S>, pause);
+    if (first < (kVectors - 1) * BlockRows(kVectors)) next_panel += p.depth * kLanes<T>;
   });
 }
 
 template <class S>
 class Convolution {
   using T = Sum<S>;
-  static constexpr bool kWidens = !std::is_same_v<S, T>;
-  static constexpr int64_t kBatch = 48;  // pairs whose half-type inputs are widened at once
 
  public:
   Convolution(const ConvArgs& a, int64_t count, const Threads& threads)
@@ -56,8 +98,10 @@ class Convolution {
         tile_rows_(TileRows(threads)),
         workers_(threads.Workers(CeilDiv(count, tile_rows_))),
         weights_(a.taps * c_.TapSize()),
-        tiles_(workers_, tile_rows_ * c_.RowSize()),
-        widened_(workers_, kWidens ? kBatch * Padded<T>(c_.depth) : 0),
+        in_place_(std::is_same_v<S, T> && c_.width == c_.padded),
+        tiles_(workers_, in_place_ ? 0 : tile_rows_ * c_.RowSize()),
+        widened_(workers_, BlockRows(1) * Padded<T>(c_.depth)),
+        started_(workers_, tile_rows_),
         lists_(workers_, PairLister::WordsFor(tile_rows_)) {}
 
   void Run(const Threads& threads) const {
@@ -72,7 +116,7 @@ class Convolution {
  private:
   // Tall enough to give each tap many pairs, and as many for each thread.
   int64_t TileRows(const Threads& threads) const {
-    const int64_t most = Clamp((256 << 10) / (c_.RowSize() * sizeof(T)), 256, 1024);
+    const int64_t most = Clamp((512 << 10) / (c_.RowSize() * sizeof(T)), 256, 2048);
     const int64_t work = count_ * Min(a_.taps, 8) * c_.TapSize();
     const int64_t workers = threads.Workers(Min(count_ / 64, work >> 21));
     return CeilDiv(count_, CeilDiv(count_, most * workers) * workers);
@@ -97,54 +141,56 @@ class Convolution {
   }
 
   void RunTile(int64_t begin, int64_t end, int worker) const {
-    T* const tile = tiles_[worker];
-    std::memset(tile, 0, (end - begin) * c_.RowSize() * sizeof(T));
-    const PairLister lister(a_, tile_rows_, lists_[worker]);
-    lister.ForTaps(0, a_.table.runs, begin, end, [&](int64_t tap, Pairs pairs) {
-      if (c_.depthwise) return AddDepthwise(tap, pairs, tile);
-      for (int64_t group = 0; group < c_.groups; ++group) AddGroup(tap, group, pairs, worker);
-    });
     const Channels<T> c = c_;
     S* const out = static_cast<S*>(a_.out) + begin * c.out;
-    for (int64_t i = 0; i < (end - begin) * c.groups; ++i) {
-      NarrowRow(tile + i * c.padded, c.width, out + i * c.width);
-    }
-  }
-
-  void AddGroup(int64_t tap, int64_t group, Pairs pairs, int worker) const {
-    const auto multiply = [&](const T* features, int64_t stride, Pairs some) {
-      ForPanels<T>(c_.padded, [&](int64_t column, int64_t vectors) {
-        T* const tile = tiles_[worker] + group * c_.padded + column;
-        const Product<T> product{features, stride, Weights(tap, group, column),
-                                 c_.depth, tile,   c_.RowSize(), kWidens || column ? 0 : c_.depth};
-        WithConstant<kMostVectors>(vectors, [&](auto v) { Multiply<T, v>(product, some); });
-      });
-    };
-    const S* const features = static_cast<const S*>(a_.features) + group * c_.depth;
-    if constexpr (kWidens) {
-      const int64_t depth = c_.depth, in = c_.in, stride = Padded<T>(depth);
-      T* const widened = widened_[worker];
-      uint32_t in_order[kBatch];
-      for (int64_t begin = 0; begin < pairs.size; begin += kBatch) {
-        const Pairs some = pairs.Slice(begin, kBatch);
-        for (int64_t i = 0; i < some.size; ++i) {
-          WidenRow(features + some.from[i] * in, depth, widened + i * stride);
-          in_order[i] = i;
-        }
-        multiply(widened, stride, {in_order, some.to, some.size});
+    T* const tile = in_place_ ? reinterpret_cast<T*>(out) : tiles_[worker];
+    uint8_t* const started = started_[worker];
+    std::memset(started, 0, end - begin);
+    const PairLister lister(a_, tile_rows_, lists_[worker]);
+    lister.ForTaps(0, a_.table.runs, begin, end, [&](int64_t tap, const Pairs pairs) {
+      if (c.depthwise) {
+        AddDepthwise(tap, pairs, tile, started);
+      } else {
+        AddProducts(tap, pairs, tile, out, worker);
       }
-    } else {
-      multiply(features, c_.in, pairs);
+      for (int64_t i = 0; i < pairs.size; ++i) started[pairs.to[i]] = 1;
+    });
+    for (int64_t row = 0; row < end - begin; ++row) {
+      if (!started[row]) {
+        std::memset(out + row * c.out, 0, c.out * sizeof(S));
+      } else if (!in_place_) {
+        for (int64_t i = row * c.groups; i < (row + 1) * c.groups; ++i) {
+          NarrowRow(tile + i * c.padded, c.width, out + i * c.width);
+        }
+      }
     }
   }
 
-  void AddDepthwise(int64_t tap, Pairs pairs, T* tile) const {
+  void AddProducts(int64_t tap, Pairs pairs, T* tile, S* out, int worker) const {
+    for (int64_t group = 0; group < c_.groups; ++group) {
+      ForPanels<T>(c_.padded, [&](int64_t column, int64_t vectors) {
+        const Product<S> product{{static_cast<const S*>(a_.features) + group * c_.depth, c_.in},
+                                 Weights(tap, group, column),
+                                 c_.depth,
+                                 {tile + group * c_.padded + column, c_.RowSize()},
+                                 started_[worker],
+                                 widened_[worker],
+                                 {out + group * c_.width + column, c_.out},
+                                 column == 0};
+        WithConstant<kMostVectors>(vectors, [&](auto v) { Multiply<S, v>(product, pairs); });
+      });
+    }
+  }
+
+  void AddDepthwise(int64_t tap, Pairs pairs, T* tile, const uint8_t* started) const {
     const T* const weights = Weights(tap, 0, 0);
     for (int64_t i = 0; i < pairs.size; ++i) {
       const S* const x = static_cast<const S*>(a_.features) + pairs.from[i] * c_.in;
       T* const sums = tile + pairs.to[i] * c_.padded;
+      const Words keep = Splat(0u - started[pairs.to[i]]);
       ForVectors<T>(c_.in, [=](int64_t c, auto lanes) {
-        Store(sums + c, MulAdd(Load(x + c, lanes), Load(weights + c), Load(sums + c)));
+        const auto sum = (Vector<T>)((Words)Load(sums + c) & keep);
+        Store(sums + c, MulAdd(Load(x + c, lanes), Load(weights + c), sum));
       });
     }
   }
@@ -154,7 +200,9 @@ class Convolution {
   const int64_t count_, tile_rows_;
   const int workers_;
   const Scratch<T> weights_;
+  const bool in_place_;  // whether the result itself can hold the sums
   const PerWorker<T> tiles_, widened_;
+  const PerWorker<uint8_t> started_;
   const PerWorker<uint32_t> lists_;
 };
 

@@ -27,11 +27,14 @@ struct Product {
   int64_t sum_stride;
 };
 
-// The cache lines of the coming pairs' two rows. Each block of a batch fetches one line of each pair.
+// The cache lines of the coming pairs' two rows. Each block of a batch fetches one line of each
+// pair.
 struct Coming {
   Rows<char> Next() {
     const int side = line < lines[0] ? 0 : 1;
-    const int64_t own = Min(line++ - side * lines[0], lines[side] - 1);
+    const int64_t own = line++ - side * lines[0];
+    static constexpr int64_t kNowhere[Pairs::kLookAhead] = {};
+    if (own >= lines[side]) return {rows[0].data, kNowhere};
     return {rows[side].data + own * kCacheLine, rows[side].offsets};
   }
 
@@ -47,17 +50,22 @@ template <class T, int kVectors>
     MultiplyBlock<T, rows, kVectors>(
         [&](int row, int64_t pair) { return At(inputs, p.inputs.offsets[pair])[row]; },
         [&](int64_t pair) {
-          Prefetch(ahead.data, ahead.offsets[pair]);
+          Prefetch<2>(ahead.data, ahead.offsets[pair]);
           return At(p.cotangents.data, p.cotangents.offsets[pair]);
         },
-        p.pairs, [&](int row) { return p.sums + (first + row) * p.sum_stride; });
+        p.pairs,
+        [&](int row) {
+          T* const sums = p.sums + (first + row) * p.sum_stride;
+          return Target<T>{sums, sums};
+        },
+        p.pairs, [](int64_t) {});
   });
 }
 
 template <class S>
 class KernelGradient {
   using T = Sum<S>;
-  static constexpr int64_t kTileRows = 1024;  // whose pairs are listed at once
+  static constexpr int64_t kTileRows = 1024;            // whose pairs are listed at once
   static constexpr int64_t kBatch = Pairs::kLookAhead;  // pairs that are summed in registers
 
  public:
@@ -70,7 +78,7 @@ class KernelGradient {
         workers_(threads.Workers(chunks_ * bands_)),
         sums_(chunks_ * a.taps * c_.TapSize()),
         inputs_(workers_, kBatch * Padded<T>(c_.depth)),
-        cotangents_(workers_, kBatch * c_.padded),
+        cotangents_(workers_, kBatch * kMostVectors * kLanes<T>),
         lists_(workers_, PairLister::WordsFor(kTileRows)) {}
 
   void Run(const Threads& threads) const {
@@ -90,11 +98,11 @@ class KernelGradient {
 
   int64_t Chunks() const { return Clamp(Min(count_ / 2048, (8 << 20) / KernelBytes()), 1, 32); }
 
-  // A task sums one chunk for a band of runs, whose sums fit in the cache.
+  // A task sums one chunk for a band of runs, whose sums stay near the core.
   int64_t Bands(const Threads& threads) const {
     const int64_t workers = threads.Workers(count_ * Min(a_.taps, 8) * c_.TapSize() >> 21);
     const int64_t to_share = workers > 1 ? CeilDiv(4 * workers, chunks_) : 1;
-    return Min(Max(CeilDiv(KernelBytes(), 512 << 10), to_share), a_.table.runs);
+    return Min(Max(CeilDiv(KernelBytes(), 2 << 20), to_share), a_.table.runs);
   }
 
   // [chunk, tap, group, input channel, padded output channel]
@@ -155,17 +163,19 @@ class KernelGradient {
     int64_t offsets[4][kBatch];
     const Rows<T> inputs =
         Readable(x, pairs.from, pairs.size, c.in, c.depth, true, inputs_[worker], offsets[0]);
-    const Rows<T> cotangents = Readable(g, pairs.to, pairs.size, c.out, c.width,
-                                        c.width == c.padded, cotangents_[worker], offsets[1]);
     Offsets(pairs.from + kBatch, pairs.size, c.in, offsets[2]);
     Offsets(pairs.to + kBatch, pairs.size, c.out, offsets[3]);
     Coming coming{{{reinterpret_cast<const char*>(x), offsets[2]},
                    {reinterpret_cast<const char*>(g), offsets[3]}},
                   {CeilDiv(c.depth, kPerLine<S>), CeilDiv(c.width, kPerLine<S>)}};
     ForPanels<T>(c.padded, [&](int64_t column, int64_t vectors) {
+      const int64_t width = Min(vectors * kLanes<T>, c.width - column);
+      // A copy pays when many blocks read it, since long rows crowd into few cache sets.
+      const bool in_place = width == vectors * kLanes<T> && c.depth < 192;
+      const Rows<T> cotangents = Readable(g + column, pairs.to, pairs.size, c.out, width, in_place,
+                                          cotangents_[worker], offsets[1]);
       T* const corner = sums + group * c.depth * c.padded + column;
-      const Product<T> product{inputs, {cotangents.data + column, cotangents.offsets}, pairs.size,
-                               c.depth, corner, c.padded};
+      const Product<T> product{inputs, cotangents, pairs.size, c.depth, corner, c.padded};
       WithConstant<kMostVectors>(vectors, [&](auto v) { Multiply<T, v>(product, coming); });
     });
   }

@@ -8,8 +8,8 @@
 namespace jaxsparse::cpu {
 namespace {
 
-// Pair i reads input row from[i] for row to[i] of a tile. For prefetching, the kLookAhead pairs past
-// the end can be read too: they are those of the taps that come next, or zeros.
+// Pair i reads input row from[i] for row to[i] of a tile. For prefetching, the kLookAhead pairs
+// past the end can be read too: they are those of the taps that come next, or zeros.
 struct Pairs {
   static constexpr int kLookAhead = 96;
 
@@ -90,8 +90,8 @@ class PairLister {
         from_(rows_ + RowRoom(tile_rows)),
         to_(from_ + PairRoom(tile_rows)) {}
 
-  // Calls `visit(tap, pairs)` in order, for each tap of runs [first_run, last_run) that has pairs in
-  // rows [begin, end).
+  // Calls `visit(tap, pairs)` in order, for each tap of runs [first_run, last_run) that has pairs
+  // in rows [begin, end).
   template <class Visit>
   void ForTaps(int64_t first_run, int64_t last_run, int64_t begin, int64_t end,
                const Visit& visit) const {

@@ -106,10 +106,12 @@ JAXSPARSE_INLINE V MulAdd(V a, V b, V c) {
   return a * b + c;
 }
 
-// Starts loading `base[index]`, which need not exist.
-template <class S>
+// Starts loading `base[index]`, which need not exist, into the first or the second cache.
+template <int kLevel = 1, class S>
 JAXSPARSE_INLINE void Prefetch(const S* base, int64_t index) {
-  __builtin_prefetch(reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(base) + index * sizeof(S)));
+  const uintptr_t address = reinterpret_cast<uintptr_t>(base) + index * sizeof(S);
+  __builtin_prefetch(reinterpret_cast<void*>(address), 0, 4 - kLevel);
+  asm volatile("");  // or GCC drops calls to functions that do nothing but prefetch
 }
 
 template <class S>
