@@ -118,7 +118,7 @@ def serve(cores: int) -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints stays out of the replies
     case = None
-    while sys.stdin.buffer.peek():  # type: ignore[attr-defined]
+    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
         function, args = pickle.load(sys.stdin.buffer)
         module, _, name = function.rpartition(":")
         try:

@@ -62,7 +62,7 @@ def start(python: str | None) -> Iterator[dict[str, Peer]]:
     with contextlib.ExitStack() as stack:
         for name in _MODULES if python else ():
             assert python
-            peer = Peer(name, stack.enter_context(worker(python, **_best_settings())))
+            peer = Peer(name, stack.enter_context(worker(python, 0, **_best_settings())))
             try:
                 peer.call("version")
                 peers[name] = peer
