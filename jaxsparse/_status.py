@@ -167,10 +167,11 @@ def first_fault(*statuses: Status) -> Status:
 
 
 def poisoned(features: Array, status: Status) -> Array:
-    """``features``, all NaN after a fault if they are floats."""
-    if not jnp.issubdtype(features.dtype, jnp.floating):
-        return features
-    return jnp.where(status.ok, features, jnp.nan)
+    """``features``, or after a fault all NaN, or zeros in a dtype that has no NaN."""
+    blank = (
+        jnp.nan if jnp.issubdtype(features.dtype, jnp.inexact) else jnp.zeros((), features.dtype)
+    )
+    return jnp.where(status.ok, features, blank)
 
 
 def messages(op: str) -> str:

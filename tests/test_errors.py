@@ -182,6 +182,11 @@ def test_a_fault_says_the_same_eagerly_under_jit_and_later(name):
     assert str(later.value) == str(eager.value)
 
 
+def test_integer_features_do_not_let_a_check_be_dropped():
+    with pytest.raises(Exception, match="equal sites"):
+        jax.jit(lambda c: (make(c, c) + make(c + 1, c)).features)(COORDS).block_until_ready()
+
+
 def test_every_backend_raises_under_jit(backend):
     run = jax.jit(lambda c: make(c, VALUES, capacity=2).coords)
     assert run(COORDS // 2).ravel().tolist() == [0, 4]
