@@ -70,12 +70,13 @@ def squared_error(x: js.SparseTensor) -> jax.Array:
 
 def trainer(job: Job, rate: float = 1e-3) -> tuple[Any, Any]:
     """The compiled Adam step ``state, loss = step(state, job.batch)``, and its first state."""
-    graph, params, rest = nnx.split(job.model, nnx.Param, ...)
+    graph, params = nnx.graphdef(job.model), nnx.state(job.model, nnx.Param)
+    rest = nnx.state(job.model, nnx.BatchStat)
     adam = optax.adam(rate)
 
     def loss(params: Any, rest: Any, batch: Any) -> tuple[jax.Array, Any]:
         model = nnx.merge(graph, params, rest, copy=True)
-        return job.loss(model, batch), nnx.split(model, nnx.Param, ...)[2]
+        return job.loss(model, batch), nnx.state(model, nnx.BatchStat)
 
     def step(state: Any, batch: Any) -> tuple[Any, jax.Array]:
         params, rest, moments = state
@@ -202,8 +203,9 @@ def backbone(size: Size, network: Any, config: Config) -> Job:
 
 
 def pillars(size: Size, config: Config, layers: int, centre_axes: int) -> Job:
-    options = {"widths": size.widths(64) * layers, "centre_axes": centre_axes, "rngs": nnx.Rngs(0)}
-    return _detection(size, config, models.PillarVFE(config.columns, **options), _map_error)
+    widths, rngs = size.widths(64) * layers, nnx.Rngs(0)
+    encoder = models.PillarVFE(config.columns, widths=widths, centre_axes=centre_axes, rngs=rngs)
+    return _detection(size, config, encoder, _map_error)
 
 
 def scattered(size: Size, network: Any) -> Job:

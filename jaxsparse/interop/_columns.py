@@ -106,7 +106,8 @@ def to_columns(
     if finest:
         if not all(isinstance(scale, int) for scale in x.scale):
             raise ValueError(f"finest=True needs a whole scale; got {show_scale(x.scale)}.")
-        coords = _arguments.indices("coords times scale", coords * np.array(x.scale, np.int64))
+        wide = coords * np.array(x.scale, np.int64)
+        coords = np.asarray(_arguments.indices("coords times scale", wide))
     named, count = {"b": batch, **dict(zip(axes, coords.T, strict=True))}, int(x.count)
     return np.stack([named[letter][:count] for letter in columns], axis=1), features[:count].copy()
 

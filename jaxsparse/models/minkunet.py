@@ -43,7 +43,8 @@ class UNet(nnx.Module):
         self.encoder: nnx.List[Any] = nnx.List()
         self.up: nnx.List[Any] = nnx.List()
         self.decoder: nnx.List[Any] = nnx.List()
-        current, skips = stem_features, []
+        current = stem_features
+        skips: list[int] = []
         for width, depth in stages[:levels]:
             self.down.append(make.unit(nn.StridedConv, current, current, 2, 2, rule="floor"))
             self.encoder.append(make.stack(current, width, depth))

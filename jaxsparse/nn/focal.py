@@ -1,12 +1,12 @@
 """Focal sparse convolution (Chen et al., 2022): a layer that learns where its sites grow."""
 
 import functools
-import numbers
 from collections.abc import Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from flax.typing import Dtype
 from jax import Array
@@ -76,7 +76,7 @@ class FocalConv(Sized):
         dtype: Dtype | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        if not isinstance(threshold, numbers.Real) or not 0 <= threshold <= 1:
+        if not isinstance(threshold, int | float | np.number) or not 0 <= threshold <= 1:
             raise ValueError(f"threshold must be a number from 0 to 1; got {threshold!r}.")
         self.threshold, self.top_k = float(threshold), top_k
         self.scale_features, self.weight_foreground = scale_features, weight_foreground
