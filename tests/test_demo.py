@@ -135,6 +135,7 @@ def test_rare_and_ignored_classes_are_not_scored():
     result = _report.score(recipe, np.array([0, 1, 1, 2, 3, 9]), np.array([1, 1, 2, 2, 3, 1]))
     assert [row.iou for row in result.classes] == [1 / 3, 1 / 2, 1, None]
     assert result.miou == pytest.approx((1 / 3 + 1 / 2) / 2)
+    assert result.unlearned_points == 1
 
 
 def test_a_single_scan_is_cut_in_two(scans):
@@ -152,6 +153,14 @@ def test_windows_cover_a_large_scan_once_with_one_shape():
         np.testing.assert_array_equal(batch.features[: len(rows), 0], rows)
         covered += rows.tolist()
     assert sorted(covered) == list(range(1000))
+
+
+def test_a_stray_point_changes_neither_the_voxel_size_nor_the_others():
+    points = synthetic_street(0, 4000).points + ORIGIN
+    with_stray = np.vstack([points, [0, 0, 0]])
+    assert _recipe._voxel_size(with_stray) == _recipe._voxel_size(points)
+    ((_, batch),) = _crops.windows(with_stray, with_stray)
+    assert batch.mask.tolist() == [True] * len(points) + [False]
 
 
 def test_height_is_above_the_lowest_point_nearby():

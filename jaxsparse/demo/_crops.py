@@ -34,6 +34,11 @@ def _padded(values: np.ndarray, rows: int, fill: int = 0) -> np.ndarray:
     return np.pad(values, padding, constant_values=fill)
 
 
+def _within_reach(points: np.ndarray) -> np.ndarray:
+    """Leaves out of the voxels a stray that float32 cannot place, such as a survey's (0, 0, 0)."""
+    return (abs(points) < 2**16).all(1)
+
+
 class _Source:
     """A training scan, thinned to a point in each eighth of a voxel: dense patches add little."""
 
@@ -83,7 +88,7 @@ class Crops:
             _padded(points.astype(np.float32), self._size),
             _padded(source.features[rows], self._size),
             np.full(self._size, sample, np.int32),
-            np.arange(self._size) < len(rows),
+            _padded(_within_reach(points), self._size),
             _padded(source.targets[rows], self._size, self._no_class),
         )
 
@@ -108,4 +113,4 @@ def windows(
         # Whole cells of the coarsest level, so that every window has the same grid.
         origin = np.median(points[rows], axis=0) // 64 * 64
         local, zeros = (points[seen] - origin).astype(np.float32), np.zeros(size, np.int32)
-        yield rows, Batch(local, features[seen], zeros, np.ones(size, bool), zeros)
+        yield rows, Batch(local, features[seen], zeros, _within_reach(local), zeros)

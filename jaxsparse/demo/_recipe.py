@@ -45,7 +45,10 @@ class Recipe:
                 f"{name} lacks the fields {', '.join(missing)}, which the model was trained on. "
                 "Train with --features set to fields that it has, or to none."
             )
-        points = (cloud.points.astype(np.float64) - cloud.points.min(0)) / self.voxel_size
+        points = cloud.points.astype(np.float64)
+        middle, reach = np.median(points, axis=0), 2**30 * self.voxel_size
+        points = points.clip(middle - reach, middle + reach)  # a stray must cost no others a digit
+        points = (points - points.min(0)) / self.voxel_size
         columns = [np.log1p(2 * _height_above_lowest(points, cell)) - 1 for cell in _GROUND_CELLS]
         for field, (mean, deviation) in sorted(self.fields.items()):
             columns.append(np.nan_to_num((cloud.fields[field] - mean) / deviation).clip(-5, 5))
@@ -96,7 +99,8 @@ def distinct(keys: np.ndarray) -> int:
 
 def _voxel_size(points: np.ndarray) -> float:
     """The smallest round size at which a voxel holds two or three distinct points."""
-    points = points.astype(np.float64) - points.min(0)
+    low, high = np.quantile(points, [0.001, 0.999], axis=0, method="nearest")  # past any strays
+    points = points.clip(low, high).astype(np.float64) - low
     sizes = [size for size in _VOXEL_SIZES if size * 2**20 > points.max()] or _VOXEL_SIZES[-1:]
 
     most = distinct(cell_keys(points, sizes[0])) / _POINTS_PER_VOXEL

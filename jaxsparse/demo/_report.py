@@ -31,6 +31,7 @@ class Score:
     miou: float
     accuracy: float
     classes: list[ClassScore]
+    unlearned_points: int  # whose label no training point has
 
     def __str__(self) -> str:
         width = max(len("class"), *(len(row.name) for row in self.classes))
@@ -42,6 +43,8 @@ class Score:
                 rare = f"under {SCORED_SHARE:.1%} of the training points"
                 note = f"not scored: {rare if row.training_share < SCORED_SHARE else 'absent'}"
             lines.append(f"  {row.label:5}  {row.name:{width}}  {row.points:9,}  {iou}  {note}")
+        if self.unlearned_points:
+            lines.append(f"  {self.unlearned_points:,} points have labels that training never saw.")
         return "\n".join([*lines, f"\nmIoU {self.miou:.3f}, accuracy {self.accuracy:.3f}"])
 
 
@@ -57,7 +60,8 @@ def score(recipe: Recipe, truth: np.ndarray, prediction: np.ndarray) -> Score:
         scored = share >= SCORED_SHARE and iou is not None
         classes.append(ClassScore(label, name, share, int(is_true.sum()), iou, scored))
     scores = [row.iou or 0.0 for row in classes if row.scored] or [0.0]
-    return Score(float(np.mean(scores)), float((truth == prediction).mean()), classes)
+    unlearned = len(truth) - sum(row.points for row in classes)
+    return Score(float(np.mean(scores)), float((truth == prediction).mean()), classes, unlearned)
 
 
 def palette(recipe: Recipe) -> dict[int, str]:

@@ -25,7 +25,7 @@ from jaxsparse.demo._recipe import Recipe
 _PEAK_RATE = 8e-3
 _WARM_UP = 0.08
 _SAMPLED_BATCHES = 24
-_HEADROOM = 1.15
+_HEADROOM = (1.15, 1.3, 1.5, 1.5)  # coarse levels vary more, and cost little
 # One update of all parameters as a vector compiles much faster than one for each array.
 _OPTIMIZER = optax.flatten(
     optax.chain(
@@ -102,7 +102,7 @@ def _set_capacities(model: Segmenter, crops: Crops) -> None:
     levels = range(len(model.unet.down) + 1)
     batches = (crops[step] for step in range(_SAMPLED_BATCHES))
     counts = [[batch.cells(2**level) for level in levels] for batch in batches]
-    rows = np.ceil(np.max(counts, axis=0) * _HEADROOM)
+    rows = np.ceil(np.max(counts, axis=0) * _HEADROOM[: len(levels)])
     model.capacity = int(rows[0])
     ratios = {f"down.{level}.conv": rows[level + 1] / rows[level] for level in levels[:-1]}
     js.nn.set_capacities(model.unet, ratios)
