@@ -11,6 +11,7 @@ import jax.export
 from jaxsparse._arguments import frozen
 from jaxsparse._grid import Grid
 from jaxsparse._options import options
+from jaxsparse._outputs import BackboneOutput, FocalOutput
 from jaxsparse._sites import Sites
 from jaxsparse._status import Status
 from jaxsparse._tensor import SparseTensor
@@ -111,4 +112,8 @@ for _kind in _PYTREES:
         serialized_name=f"jaxsparse.{_kind.__name__}.v1",
         serialize_auxdata=_dump,
         deserialize_auxdata=_load_sites if _kind is Sites else _load,
+    )
+for _output in (BackboneOutput, FocalOutput):
+    jax.export.register_namedtuple_serialization(
+        _output, serialized_name=f"jaxsparse.{_output.__name__}.v1"
     )

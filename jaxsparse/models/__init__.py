@@ -1,14 +1,14 @@
 """The field's standard networks, as Flax NNX modules."""
 
+from jaxsparse._outputs import BackboneOutput, FocalOutput
 from jaxsparse.models.detection import (
-    BackboneOutput,
     LargeKernel3D,
     VoxelBackBone8x,
     VoxelResBackBone8x,
     birds_eye_view,
 )
 from jaxsparse.models.encoders import MeanVFE, PillarVFE
-from jaxsparse.models.focal import FocalOutput, FocalVoxelBackBone8x, in_boxes
+from jaxsparse.models.focal import FocalVoxelBackBone8x, in_boxes
 from jaxsparse.models.inverse_net import InverseNet
 from jaxsparse.models.minkunet import (
     MinkUNet,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -13,21 +13,10 @@ from jax import Array
 from jaxsparse import nn
 from jaxsparse._arguments import static_int
 from jaxsparse._grid import grid_shape
+from jaxsparse._outputs import BackboneOutput
 from jaxsparse._tensor import SparseTensor
 from jaxsparse.models.axes import checked_axes, ordered, require_3d
 from jaxsparse.models.blocks import Builder, Residual
-
-
-class BackboneOutput(NamedTuple):
-    """What a detection backbone returns.
-
-    Attributes:
-        out: the last layer's output, at stride 8 in x and y and 16 in z.
-        stages: the outputs of the four stages, at strides 1, 2, 4 and 8.
-    """
-
-    out: SparseTensor
-    stages: tuple[SparseTensor, ...]
 
 
 class Backbone8x(nnx.Module):

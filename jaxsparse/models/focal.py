@@ -1,7 +1,7 @@
 """The backbone of focal sparse convolution, and its targets."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,19 +9,12 @@ from flax import nnx
 from jax import Array
 
 from jaxsparse import nn
+from jaxsparse._outputs import FocalOutput
 from jaxsparse._sites import require_batch_size
 from jaxsparse._tensor import Data, SparseTensor
 from jaxsparse.models.axes import ordered, require_3d
 from jaxsparse.models.detection import VoxelBackBone8x
 from jaxsparse.ops.cells import Lattice
-
-
-class FocalOutput(NamedTuple):
-    """The fields of :class:`BackboneOutput`, and the ``importance`` from each focal layer."""
-
-    out: SparseTensor
-    stages: tuple[SparseTensor, ...]
-    importance: tuple[SparseTensor, ...]
 
 
 class FocalVoxelBackBone8x(VoxelBackBone8x):

@@ -10,6 +10,8 @@ from jaxsparse import models
 from tests.models.reference import conv, norm, randomized, table
 from tests.support import assert_close, keys, tensor
 
+pytestmark = pytest.mark.usefixtures("full_precision")
+
 
 def abstract(network, *args, **kwargs):
     return nnx.eval_shape(lambda: network(*args, **kwargs, rngs=nnx.Rngs(0)))
@@ -67,6 +69,13 @@ def test_resnet_matches_numpy_and_its_default_capacities_hold_scattered_points()
         assert_close(np.asarray(found.features)[: len(cells)], np.array([*cells.values()]))
         assert found.capacity <= 8 * x.capacity
     assert stages[3].count > 4 * x.count
+
+
+def test_a_backbone_exports_with_its_named_outputs():
+    model = randomized(abstract(models.VoxelBackBone8x, widths=(2, 2, 2, 2), out_features=2))
+    x = jax.eval_shape(lambda: tensor(0, 8, (8, 8, 40), 4, spatial_shape=(8, 8, 40)))
+    saved = jax.export.deserialize(js.export(model, x).serialize())
+    assert saved.out_tree.unflatten(saved.out_avals).out.spatial_shape == (1, 1, 2)
 
 
 def shape_of(model, shape):
