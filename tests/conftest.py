@@ -33,3 +33,10 @@ def backend(request):
     device = jax.devices("cpu")[0] if emulated else None
     with js.options(backend=request.param), jax.default_device(device):
         yield request.param
+
+
+@pytest.fixture
+def full_precision():
+    """Float32 products on a GPU too, whose default is TF32."""
+    with jax.default_matmul_precision("highest"):
+        yield

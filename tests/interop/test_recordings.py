@@ -11,6 +11,8 @@ from flax import nnx
 import jaxsparse as js
 from jaxsparse import interop, models, nn
 
+pytestmark = pytest.mark.usefixtures("full_precision")
+
 
 @pytest.fixture(scope="module")
 def nets(data):

@@ -11,6 +11,8 @@ from jaxsparse import models
 from tests.models.reference import norm, randomized
 from tests.support import assert_close
 
+pytestmark = pytest.mark.usefixtures("full_precision")
+
 LOW, HIGH, SIZE = np.array([0, -2, -3]), np.array([3, 2, 1]), np.array([0.5, 1, 4])
 
 

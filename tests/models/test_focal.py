@@ -11,6 +11,8 @@ from jaxsparse import models, nn
 from tests.models.reference import conv, norm, randomized, table
 from tests.support import assert_close, keys, tensor, with_nan_padding
 
+pytestmark = pytest.mark.usefixtures("full_precision")
+
 SHAPE = (5, 6, 7)
 STEPS = [step for step in itertools.product((-1, 0, 1), repeat=3) if any(step)]
 

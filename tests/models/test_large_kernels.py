@@ -10,6 +10,8 @@ import jaxsparse as js
 from tests.models.reference import conv, randomized, table
 from tests.support import assert_close, tensor, with_nan_padding
 
+pytestmark = pytest.mark.usefixtures("full_precision")
+
 GROUPS = list(itertools.product([slice(0, 3), slice(3, 4), slice(4, 7)], repeat=3))
 
 
