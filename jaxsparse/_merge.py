@@ -135,7 +135,7 @@ def largest(features: Array, rows: Array, first: Array) -> Array:
     """The maximum of each row's inputs. The gradient goes to the first input that attains it."""
     if not len(features):
         return xla.take(features, first)
-    values = lax.stop_gradient(features)
+    values = xla.pinned(lax.stop_gradient(features), rows != MISSING)  # or none may equal `top`
     top = xla.take(values, first).at[rows].max(values, mode="drop")
     attains = (values == xla.take(top, rows)) | (values != values)
     inputs = jnp.where(attains, lax.broadcasted_iota(jnp.int32, values.shape, 0), MISSING)

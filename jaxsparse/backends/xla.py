@@ -46,6 +46,16 @@ def take(values: Array, rows: Array, fill: int = 0) -> Array:
     return values.at[rows].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
 
 
+def pinned(values: Array, valid: Array) -> Array:
+    """The ``valid`` rows of ``values``, and zeros, such that every reader sees the same bits.
+
+    XLA repeats cheap arithmetic in each of its readers, through ``optimization_barrier`` too, and
+    may round it differently in each. It never repeats a scatter.
+    """
+    rows = jnp.where(valid, _iota(len(values)), MISSING)
+    return jnp.zeros_like(values).at[rows].set(values, mode="drop")
+
+
 def neighbours(table: Array, tap: Array | int, width: int) -> Array:
     """The row that ``tap`` reads for each row of ``table``, or ``MISSING``."""
     entry = table[tap // width]

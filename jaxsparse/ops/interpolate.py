@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from jaxsparse import _arguments, primitives
 from jaxsparse._arguments import AnyArray
@@ -19,7 +19,7 @@ from jaxsparse._sites import Sites, arrays, inheriting
 from jaxsparse._status import Status, first_fault, poisoned
 from jaxsparse._tables import find_rows
 from jaxsparse._tensor import Data, SparseTensor, require_sites, require_tensor
-from jaxsparse.backends.xla import accumulator
+from jaxsparse.backends import xla
 from jaxsparse.ops.cells import SATURATED, Lattice, in_float64
 
 
@@ -130,12 +130,12 @@ class _Corners(NamedTuple):
             return _around(given, points, faults[0], low=lattice.low, size=size)
         # The whole cells come off before JAX narrows the rest.
         with np.errstate(invalid="ignore", over="ignore"):
-            cells, rest = _split(
-                np, np.nan_to_num((points - np.array(lattice.low)) / np.array(size))
-            )
-        return _corners(
-            given._replace(coords=cells), rest, Status(jnp.zeros(STATUS_SIZE, jnp.int32))
+            centred = _centred(np, np.nan_to_num(points), lattice.low, size)
+        cells, no_fault = (
+            np.floor(centred).astype(np.int32),
+            Status(jnp.zeros(STATUS_SIZE, jnp.int32)),
         )
+        return _corners(given._replace(coords=cells), centred - cells, no_fault)
 
     def inside(self, shape: tuple[int, ...]) -> Cells:
         coords, batch, valid = self.cells.filled()
@@ -143,19 +143,23 @@ class _Corners(NamedTuple):
         return Cells(coords, batch, valid & inside)
 
 
-def _split(xp: Any, position: AnyArray) -> tuple[Any, Any]:
-    """The cell whose centre lies at or below ``position``, and how far below."""
-    centred = xp.clip(position - 0.5, -SATURATED, SATURATED)
-    return xp.floor(centred).astype(np.int32), centred - xp.floor(centred)
+def _centred(xp: Any, points: AnyArray, low: Sequence[float], size: Sequence[float]) -> Any:
+    """Positions in cells, which are whole numbers at the cells' centres."""
+    dtype = xla.accumulator(points.dtype) if xp is jnp else np.float64
+    position = (points.astype(dtype) - np.array(low, dtype)) / np.array(size, dtype)
+    return xp.clip(position - 0.5, -SATURATED, SATURATED)
 
 
 @functools.partial(jax.jit, static_argnames=("low", "size"))
 def _around(
     given: Cells, points: Array, status: Status, *, low: tuple[float, ...], size: tuple[float, ...]
 ) -> _Corners:
-    dtype = accumulator(points.dtype)
-    points = jnp.where(given.filled()[2][:, None], points, 0).astype(dtype)
-    cells, rest = _split(jnp, (points - np.array(low, dtype)) / np.array(size, dtype))
+    valid = given.filled()[2]
+    centred = _centred(jnp, jnp.where(valid[:, None], points, 0), low, size)
+    # At a centre, two roundings would take the rows from one cell and the weights from the next.
+    cells = xla.pinned(jnp.floor(centred).astype(jnp.int32), valid)
+    rest = centred - cells.astype(centred.dtype)
+    rest += lax.stop_gradient(jnp.clip(rest, 0, 1) - rest)
     return _corners(given._replace(coords=cells), rest, status)
 
 
@@ -190,7 +194,7 @@ def _locate(
 def _read(
     features: Array, rows: Array, weights: Array, status: Status, *, normalize: bool
 ) -> Array:
-    wide = accumulator(features.dtype)
+    wide = xla.accumulator(features.dtype)
     weights = jnp.where(rows == MISSING, 0, weights).astype(wide)
     if normalize:
         total = weights.sum(1, keepdims=True)
@@ -201,7 +205,7 @@ def _read(
 
 @functools.partial(jax.jit, static_argnames="capacity")
 def _write(features: Array, rows: Array, weights: Array, status: Status, *, capacity: int) -> Array:
-    wide, lands = accumulator(features.dtype), rows != MISSING
+    wide, lands = xla.accumulator(features.dtype), rows != MISSING
     values = jnp.where(lands.any(1, keepdims=True), features, 0).astype(wide)
     shares = jnp.where(lands, weights, 0).astype(wide)[..., None] * values[:, None]
     total = primitives.segment_sum(
