@@ -57,4 +57,4 @@ class Join(Sized):
     def __call__(self, x: SparseTensor, *others: SparseTensor) -> list[SparseTensor]:
         tensors = [x, *others]
         size = self._size(x, lambda: combine.aligned("Join", tensors, self.join)[0].count)
-        return combine.aligned("Join", tensors, self.join, size["capacity"], size["capacity_ratio"])
+        return combine.aligned("Join", tensors, self.join, **size)

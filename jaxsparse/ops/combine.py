@@ -90,11 +90,11 @@ def aligned(
     tensors: Sequence[SparseTensor],
     join: str = "equal",
     capacity: int | None = None,
-    ratio: float | None = None,
+    capacity_ratio: float | None = None,
 ) -> list[SparseTensor]:
     """The tensors on one shared set of sites."""
     sources = [require_tensor(op, x, "each operand").sites for x in tensors]
-    asked = asked_capacity(sources[0].capacity, capacity, ratio)
+    asked = asked_capacity(sources[0].capacity, capacity, capacity_ratio)
     if one_of("join", join, ("equal", "union", "intersection")) == "equal":
         if asked is not None:
             raise ValueError(f"{op} takes a capacity only with join='union' or 'intersection'.")

@@ -47,7 +47,7 @@ def crop(
     """
     grid = require_tensor("crop", x).sites._grid
     grid = grid._replace(spatial_shape=grid_shape("shape", shape, x.ndim))
-    coords = _saturating_add(x.coords, -_offsets("crop", "start", x, start))
+    coords = _saturating_add(x.coords + 1, ~_offsets("crop", "start", x, start))  # ~a is -a - 1
     return _inside("crop", x, coords, grid, _rows(x, grid, capacity, capacity_ratio))
 
 
@@ -171,7 +171,7 @@ def _rows(x: SparseTensor, grid: Grid, capacity: Any, ratio: Any) -> int:
 
 def _offsets(op: str, name: str, x: SparseTensor, value: Data) -> Array:
     """Users' offsets, in a shape that broadcasts to ``x.coords``."""
-    offsets = jnp.maximum(_arguments.indices(name, value), -MISSING)
+    offsets = jnp.asarray(_arguments.indices(name, value))
     if offsets.shape in ((), (x.ndim,)):
         return offsets
     if offsets.ndim != 2 or offsets.shape != (require_batch_size(op, x.sites), x.ndim):
@@ -184,8 +184,8 @@ def _offsets(op: str, name: str, x: SparseTensor, value: Data) -> Array:
 
 @jax.jit
 def _saturating_add(coords: Array, offsets: Array) -> Array:
-    room = MISSING - jnp.abs(offsets)
-    return jnp.where(offsets > 0, jnp.minimum(coords, room), jnp.maximum(coords, -room)) + offsets
+    low, high = ~MISSING - jnp.minimum(offsets, 0), MISSING - jnp.maximum(offsets, 0)
+    return jnp.clip(coords, low, high) + offsets
 
 
 def _inside(op: str, x: SparseTensor, coords: Array, grid: Grid, capacity: int) -> SparseTensor:
