@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -36,7 +37,7 @@ LIBRARY = Library(
 @functools.cache
 def register() -> str | None:
     """Adds the backend. Returns None, or why it could not."""
-    sys.path.append(str(_BUILT))
+    sys.path.append(os.path.abspath(os.environ.get("JAXSPARSE_EMULATOR", _BUILT)))
     if LIBRARY.load().module:
         backends.LIBRARIES["emulator"] = {"cpu": LIBRARY}
     return LIBRARY.problem

@@ -1,5 +1,9 @@
 #include "emulator/fiber.h"
 
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>
+#endif
+
 #ifdef __APPLE__
 #define JAXSPARSE_SWITCH ".private_extern _jaxsparse_switch_fiber\n_jaxsparse_switch_fiber:\n"
 #else
@@ -64,6 +68,9 @@ asm(".text\n.p2align 4\n" JAXSPARSE_SWITCH R"(
 #endif
 
 void* NewFiber(char* top, void (*entry)()) {
+#ifdef ASAN_UNPOISON_MEMORY_REGION
+  ASAN_UNPOISON_MEMORY_REGION(top - 4096, 4096);  // the last fiber never left its first frames
+#endif
   void** frame = reinterpret_cast<void**>(top) - kFrameWords;
   for (int i = 0; i < kFrameWords; ++i) frame[i] = nullptr;
   frame[kResumeWord] = reinterpret_cast<void*>(entry);

@@ -129,6 +129,8 @@ int32_t ShuffleUp(int32_t x, int by, Site site) {
   return Exchange(x, site)[lane >= by ? lane - by : lane];
 }
 
+int32_t Broadcast(int32_t x, Site site) { return Exchange(x, site)[0]; }
+
 float ToFloat(Half x) {
   const uint32_t sign = uint32_t{x.bits} >> 15 << 31, size = x.bits & 0x7fffu;
   if (size >= 0x7c00) return BitCast<float>(sign | 0x7f800000 | size << 13);

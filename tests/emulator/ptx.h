@@ -65,6 +65,13 @@ uint32_t MatchAny(uint32_t x, JAXSPARSE_SITE);
 uint32_t WarpMax(uint32_t x, JAXSPARSE_SITE);
 int32_t WarpSum(int32_t x, JAXSPARSE_SITE);
 int32_t ShuffleUp(int32_t x, int by, JAXSPARSE_SITE);
+int32_t Broadcast(int32_t x, JAXSPARSE_SITE);
+
+template <class T>
+T* Pinned(T* pointer, JAXSPARSE_SITE) {
+  Broadcast(0, site);  // on a card, too, the whole warp must be here
+  return pointer;
+}
 
 float ToFloat(Half x);
 float ToFloat(BFloat16 x);

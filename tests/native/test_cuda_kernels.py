@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import mmap
 
 import jax
 import numpy as np
@@ -124,7 +125,9 @@ def test_unique_sites(cuda, rng, ndim, side, capacity):
 
 
 def test_sorting_more_keys_than_one_tile_a_block(cuda, rng):
-    coords = rng.integers(-200, 200, (530_000, 1), np.int32)
+    coords = rng.integers(
+        -200, 200, (1_100_000 if cuda.library is native.CUDA else 20_000, 1), np.int32
+    )
     _, *expected = np.unique(coords, return_index=True, return_inverse=True, return_counts=True)
     batch = np.zeros(len(coords), np.int32)
     *_, rows, first, sizes, _ = cuda.once("unique_sites", coords, batch, batch == 0, capacity=400)
@@ -343,6 +346,39 @@ def test_halves_round_as_numpy_does_and_relu_keeps_nan(cuda, dtype):
     terms = np.stack([0 * gains, gains, 0 * gains])
     (out,) = cuda.once("affine", x, terms, x[:0], np.int32(len(x)), relu=True)
     np.testing.assert_array_equal(out.astype(np.float32)[~flushed], wanted[~flushed])
+
+
+def test_inputs_past_two_to_the_31_elements(cuda):
+    rows = 2**25 + 64
+    memory = mmap.mmap(-1, rows * 128, flags=mmap.MAP_PRIVATE)  # takes no room until it is written
+    x = np.frombuffer(memory, np.float16).reshape(rows, 64)
+    x[-64:] = eye = np.eye(64, dtype=np.float16)
+    x = jax.device_put(x, cuda.device, may_alias=True)
+    table = np.int32([[(rows - 64 + row, 1) for row in range(64)]])
+    given, ones = (table, np.int32(64)), np.ones((1, 1, 64), np.float16)
+    for kernel in (eye[None], ones):  # a matrix, and depthwise
+        np.testing.assert_array_equal(cuda.once("conv", x, kernel, *given, exact=False)[0], eye)
+        static = {"taps": 1, "groups": 64 // kernel.shape[1], "exact": False}
+        np.testing.assert_array_equal(cuda.once("kernel_grad", x, eye, *given, **static)[0], kernel)
+
+
+def test_outputs_past_two_to_the_31_elements(cuda):
+    """The emulator would take hours, so it runs the same steps on few rows."""
+    rows = 2**25 + 64 if cuda.library is native.CUDA else 640
+
+    @jax.jit
+    def last_rows(eye, count):
+        row = jax.lax.iota(np.int32, rows)
+        table = jax.numpy.stack([row % 64, row * 0 + 1], axis=1)[None]
+        (y,) = cuda.call("conv", eye, eye[None], table, count, exact=False)
+        terms = np.float32([[0], [2], [0]]).repeat(64, 1)
+        (y,) = cuda.call("affine", y, terms, y[:0], count, relu=True)
+        return y[-64:], cuda.call("moments", y, count)[0][0]
+
+    with jax.default_device(cuda.device):
+        last, mean = last_rows(np.eye(64, dtype=np.float16), np.int32(rows))
+    np.testing.assert_array_equal(last, 2 * np.eye(64))
+    np.testing.assert_allclose(mean, 2 / 64, rtol=1e-5)
 
 
 def test_buffers_of_no_rows(cuda, rng):

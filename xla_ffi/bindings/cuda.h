@@ -20,12 +20,14 @@ inline void DefineModule(nanobind::module_& module, const HandlerList& handlers)
   // For tests and tuning: the values that the `tile` attribute of a call may take.
   nb::list conv, grad;
   for (const ConvTile& t : kConvTiles) {
-    conv.append(nb::str("{} {}x{}x{}B")
+    conv.append(nb::str("{} {}x{}x{}B, {} warps")
                     .format(t.compact ? "compact" : "in place", t.pairs(),
-                            t.column_warps * kWarpBytes / 4, t.depth));
+                            t.narrow ? 16 : t.column_warps * kWarpBytes / 4, t.depth,
+                            t.threads() / kWarpSize));
   }
   for (const GradTile& t : kGradTiles)
-    grad.append(nb::str("{}x{}x{}B").format(t.in, t.out, t.depth));
+    grad.append(nb::str("{}x{}x{}B, {} warps")
+                    .format(t.channels, t.channels, t.depth, t.threads() / kWarpSize));
   nb::dict tiles;
   tiles["conv"] = conv;
   tiles["kernel_grad"] = grad;

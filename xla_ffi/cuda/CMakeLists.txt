@@ -19,7 +19,7 @@ include(sources.cmake)
 add_library(jaxsparse_cuda OBJECT ${JAXSPARSE_CUDA_OPS} runtime.cu)
 set_target_properties(jaxsparse_cuda PROPERTIES
   CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY None)
-target_link_libraries(jaxsparse_cuda PUBLIC jaxsparse_common CUDA::cudart_static)
+target_link_libraries(jaxsparse_cuda PUBLIC jaxsparse_flags CUDA::cudart_static)
 target_compile_options(jaxsparse_cuda PRIVATE
   --extended-lambda --expt-relaxed-constexpr -Xptxas=-v -Xcompiler=-Wall,-Wextra
   $<$<BOOL:${JAXSPARSE_WERROR}>:--Werror=all-warnings>)

@@ -77,7 +77,7 @@ const Box* FindBox(Context& context, const CellSource& source);
 struct Grid {
   int64_t low[kColumns], high[kColumns];
   uint64_t cells;  // also the key of what is not valid; 0 if the box is empty or too wide
-  int32_t too_wide;
+  int64_t too_wide;
 
   constexpr uint64_t width(int column) const { return high[column] - low[column] + 1; }
 

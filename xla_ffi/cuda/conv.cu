@@ -105,9 +105,9 @@ ConvJob Multiply(Context& context, const ConvArgs& a) {
   const ChunkedRows features =
       InChunks(context, static_cast<const T*>(a.features), a.in_rows, a.groups, a.group_in);
 
-  PackedWeights weights{Kernel::kColumns, Kernel::kDepthChunks,
+  PackedWeights weights{Kernel::kUsedColumns, Kernel::kDepthChunks,
                         CeilDiv(features.group_chunks, Kernel::kDepthChunks),
-                        static_cast<int>(CeilDiv(a.group_out, Kernel::kColumns)), nullptr};
+                        static_cast<int>(CeilDiv(a.group_out, Kernel::kUsedColumns)), nullptr};
   const int64_t column_tiles = a.groups * weights.tiles_per_group;
   const int64_t stages = column_tiles * a.taps * weights.stages_per_tap;
   weights.chunks = context.scratch.Take<Chunk>(stages * weights.columns * weights.depth_chunks);

@@ -27,12 +27,15 @@ struct Conv {
   static constexpr int kColumns = kColumnWarps * kWarpColumns;
   static constexpr int kRowPieces = kColumnWarps * kWarpBytes / kChunkBytes;
   static constexpr int kMmas = kWarpColumns / 8;  // side by side in a warp
+  // A narrow tile multiplies only its first 16 columns.
+  static constexpr int kUsedColumns = kConvTiles[kTile].narrow ? 16 : kColumns;
+  static constexpr int kUsedMmas = Min(kUsedColumns / 8, kMmas);
+  static constexpr int kMmaSteps = kDepth / kMmaBytes;
 
   struct Stage {
     SharedTile<kPairs, kDepth> features;
-    SharedTile<kColumns, kDepth> weights;
+    SharedTile<kUsedColumns, kDepth> weights;
     int32_t targets[kPairs];  // kNone in the slots that hold no pair
-    uint32_t groups;
   };
 
   static constexpr int kRingBytes = kStages * sizeof(Stage);
@@ -55,10 +58,6 @@ struct Conv {
     return reinterpret_cast<Piece*>(Ring() + (kCompact ? kStages : 0));
   }
 
-  // A warp takes every kPairWarps-th group, so that a short step is still shared.
-  __device__ static int Group(int i) { return i * kPairWarps + Warp() / kColumnWarps; }
-  __device__ static int FirstColumn() { return Warp() % kColumnWarps * kWarpColumns; }
-
   // Fills stages. It reads each step two steps early and its pairs one step early, so that no copy
   // waits for its own address.
   class Loader {
@@ -66,281 +65,300 @@ struct Conv {
     __device__ __forceinline__ Loader(const ConvJob& job, int tile, int column_tile, Span steps)
         : job_(job),
           steps_(job.plan.steps + tile * job.plan.max_steps),
-          pairs_(job.plan.pairs + tile * job.a.taps * job.plan.rows),
-          features_(job.features.At(0, column_tile / job.weights.tiles_per_group)),
-          weights_(job.weights.chunks +
+          pairs_(job.plan.pairs + tile * job.a.taps * job.plan.rows + Slot(0)),
+          features_(job.features.At(0, column_tile / job.weights.tiles_per_group) + ChunkOfRow()),
+          weights_(job.weights.chunks + Thread() +
                    column_tile * job.a.taps * job.weights.stages_per_tap * kWeightChunks),
-          index_(steps.begin),
-          end_(steps.end) {
-      next_ = StepAt(index_);
-      after_ = StepAt(index_ + 1);
-      FetchPairs();
-      Advance();
+          end_(steps.end),
+          place_(Pinned(Ring()->features.At(Slot(0), ChunkOfRow()))) {
+      if (steps.begin < end_) after_ = Load(steps_ + steps.begin);
+      Prefetch(steps.begin);
     }
 
-    __device__ __forceinline__ void Fill(Stage& stage) {
-      if (step_.groups != 0) {
-        const int chunk = Thread() % kDepthChunks, at = depth_ * kDepthChunks + chunk;
-        const bool last = depth_ + 1 == job_.weights.stages_per_tap;
+    // Returns the groups of the step, which has none if it is past the end.
+    __device__ __forceinline__ uint32_t Open(int index) {
+      const uint32_t groups = next_.groups();
+      weights_from_ = weights_ + int64_t{next_.tap} * job_.weights.stages_per_tap * kWeightChunks;
 #pragma unroll
-        for (int i = 0; i < kPairsPerThread; ++i) {
-          if (!Has(step_, i)) continue;
-          const Pair pair = mine_[i];
-          const bool read = pair.source != kNone && at < job_.features.group_chunks;
-          const Chunk* from = features_ + (read ? pair.source * job_.features.row_chunks + at : 0);
-          CopyAsync(stage.features.At(Slot(i), chunk), from, read);
-          if (last && chunk == 0) {
-            Store(stage.targets + Slot(i), pair.source == kNone ? int32_t{kNone} : pair.target);
-          }
-        }
-        const Chunk* from =
-            weights_ + (int64_t{step_.tap} * job_.weights.stages_per_tap + depth_) * kWeightChunks;
-#pragma unroll
-        for (int i = 0; i < CeilDiv(kWeightChunks, kBlockThreads); ++i) {
-          if (kWeightChunks % kBlockThreads != 0 && Slot(i) >= kColumns) continue;
-          CopyAsync(stage.weights.At(Slot(i), chunk), from + i * kBlockThreads + Thread(), true);
-        }
-        if (Thread() == 0) Store(&stage.groups, step_.groups);
-        depth_ = last ? 0 : depth_ + 1;
-        if (last) Advance();
+      for (int i = 0; i < kPairsPerThread; ++i) {
+        const bool paired = fetched_[i].source != kNone;
+        const uint64_t row = static_cast<uint32_t>(Max(fetched_[i].source, 0));
+        features_from_[i] = features_ + row * job_.features.row_chunks;
+        targets_[i] = paired ? fetched_[i].target : int32_t{kNone};
       }
-      CommitCopies();
+      Prefetch(index + 1);
+      return groups;
+    }
+
+    // Starts the copies of the open step's chunks from `first` on.
+    __device__ __forceinline__ void Fill(int stage, uint32_t groups, int first) {
+      const bool inside = first + ChunkOfRow() < job_.features.group_chunks;
+      Chunk* to = place_ + stage * (sizeof(Stage) / kChunkBytes);
+#pragma unroll
+      for (int i = 0; i < kPairsPerThread; ++i) {
+        if (!Has(groups, i)) continue;
+        CopyAsync(to + i * kBlockThreads, features_from_[i], inside && targets_[i] != kNone);
+        features_from_[i] += kDepthChunks;
+        if (ChunkOfRow() == 0) Store(Ring()[stage].targets + Slot(i), targets_[i]);
+      }
+      to += kPairs * kDepthChunks;
+#pragma unroll
+      for (int i = 0; i < kWeightChunks; i += kBlockThreads) {
+        if (i + kBlockThreads > kWeightChunks && i + Thread() >= kWeightChunks) continue;
+        CopyAsync(to + i, weights_from_ + i, true);
+      }
+      weights_from_ += kWeightChunks;
     }
 
    private:
-    static constexpr int kWeightChunks = kColumns * kDepthChunks;
+    static constexpr int kWeightChunks = kUsedColumns * kDepthChunks;
     static constexpr int kPairsPerThread = CeilDiv(kPairs * kDepthChunks, kBlockThreads);
+    static constexpr int kSlotsAtOnce = kBlockThreads / kDepthChunks;
+    static_assert(kSlotsAtOnce % kGroupPairs == 0);
 
-    __device__ static int Slot(int i) {
-      return i * (kBlockThreads / kDepthChunks) + Thread() / kDepthChunks;
+    __device__ static int ChunkOfRow() { return threadIdx.x % kDepthChunks; }
+    __device__ static int Slot(int i) { return i * kSlotsAtOnce + threadIdx.x / kDepthChunks; }
+    __device__ static bool Has(uint32_t groups, int i) {
+      return groups >> threadIdx.x / kDepthChunks / kGroupPairs &
+             1 << i * kSlotsAtOnce / kGroupPairs;
     }
-    __device__ static bool Has(Step step, int i) {
-      return step.groups >> (Slot(i) / kGroupPairs) & 1;
-    }
 
-    __device__ Step StepAt(int index) const { return index < end_ ? Load(steps_ + index) : Step{}; }
-
-    __device__ __forceinline__ void FetchPairs() {
-      const Pair* pairs = pairs_ + int64_t{next_.tap} * job_.plan.rows + next_.first;
+    // Nothing here touches what it loads: that would wait for it.
+    __device__ __forceinline__ void Prefetch(int index) {
+      next_ = index < end_ ? after_ : Step{};
+      const Pair* pairs = pairs_ + int64_t{next_.tap} * job_.plan.rows + next_.first();
 #pragma unroll
       for (int i = 0; i < kPairsPerThread; ++i) {
-        if (Has(next_, i)) fetched_[i] = Load(pairs + Slot(i));
+        if (Has(next_.groups(), i)) fetched_[i] = Load(pairs + i * kSlotsAtOnce);
       }
-    }
-
-    __device__ __forceinline__ void Advance() {
-#pragma unroll
-      for (int i = 0; i < kPairsPerThread; ++i) mine_[i] = fetched_[i];
-      step_ = next_;
-      next_ = after_;
-      FetchPairs();
-      after_ = StepAt(++index_ + 1);
+      if (index + 1 < end_) after_ = Load(steps_ + index + 1);
     }
 
     const ConvJob& job_;
-    const Step* steps_;
-    const Pair* pairs_;
-    const Chunk *features_, *weights_;
-    int index_, end_, depth_ = 0;
-    Step step_, next_, after_;
-    Pair mine_[kPairsPerThread], fetched_[kPairsPerThread] = {};
+    const Step* const steps_;
+    const Pair* const pairs_;
+    const Chunk *const features_, *const weights_;
+    const int end_;
+    Chunk* const place_;  // of this thread's first copy, in the first stage
+
+    Step next_{}, after_{};
+    Pair fetched_[kPairsPerThread] = {};
+    const Chunk *weights_from_, *features_from_[kPairsPerThread];
+    int32_t targets_[kPairsPerThread];
   };
 
-  // A warp's products, as mma results.
-  struct Products {
-    Acc at[kGroups][kMmas][4];
-
-    // A row's sums are two halves of 64 bytes, and a lane holds one piece of each.
-    __device__ __forceinline__ Piece Get(int group, int lower, int half) const {
-      Piece piece;
+  // A warp's products: every kPairWarps-th group, so that a short step is still shared, by 128
+  // bytes of columns. In `groups`, its i-th group is bit i * kPairWarps.
+  class Multiplier {
+   public:
+    __device__ __forceinline__ Multiplier(int first_group, int column_warp)
+        : first_slot_(first_group * kGroupPairs), first_column_(column_warp * kWarpColumns) {
+      const MatrixLane a = MatrixLane::DownFirst(), b = MatrixLane::AcrossFirst();
 #pragma unroll
-      for (int i = 0; i < kPerChunk<Acc>; ++i) {
-        piece[i] = at[group][half * kMmas / 2 + i / 2][2 * lower + i % 2];
+      for (int k = 0; k < kMmaSteps; ++k) {
+        a_rows_[k] = Pinned(Ring()->features.At(first_slot_ + a.row, 2 * k + a.chunk));
+        b_rows_[k] = Pinned(Ring()->weights.At(first_column_ + b.row, 2 * k + b.chunk));
       }
-      return piece;
+      targets_ = Pinned(Ring()->targets + first_slot_ + FragmentRow());
+      // A warp's sums for a row are two halves, and a lane holds a piece of each. The eight lanes
+      // of an access hold two arbitrary rows. One starts with its first half and the other with its
+      // second, so that they never meet in a bank.
+#pragma unroll
+      for (int turn = 0; turn < 2; ++turn) {
+        sums_[turn] = Pinned(Sums() + column_warp * 8 + (turn ^ Odd()) * 4 + FragmentColumn());
+      }
     }
-  };
 
-  // `chunks` and `columns` say how much of the stage, and of the warp's columns, is not padding.
-  __device__ __forceinline__ static void MultiplyMma(Products& c, Stage& stage, uint32_t groups,
-                                                     int chunks, int columns) {
-    const MatrixLane a_lane = MatrixLane::DownFirst(), b_lane = MatrixLane::AcrossFirst();
+    __device__ __forceinline__ void Multiply(int stage, uint32_t groups) {
+      if constexpr (kTensorCores) {
+        MultiplyMma(stage * (sizeof(Stage) / kChunkBytes), groups);
+      } else {
+        MultiplyFma(Ring()[stage], groups);
+      }
+      fresh_ = false;
+    }
+
+    // After the last stage of a step.
+    __device__ __forceinline__ void Close(int stage, uint32_t groups) {
+      const int32_t* targets = targets_ + stage * (sizeof(Stage) / sizeof(int32_t));
 #pragma unroll
-    for (int first = 0; first < kDepthChunks; first += 4) {
-      uint32_t b[2][kMmas / 2][4];
+      for (int i = 0; i < kGroups; ++i) {
+        if (!Has(groups, i)) continue;
+        const int32_t rows[2] = {Load(targets + i * kGroupStride),
+                                 Load(targets + i * kGroupStride + 8)};
+        if constexpr (kCompact) {
+          AddToSums(i, rows);
+        } else {
+          paired_ |= ((rows[0] != kNone) | (rows[1] != kNone) << 1) << 2 * i;
+        }
+      }
+      fresh_ = kCompact;
+    }
+
+    // For rows that kept their place. One that had no pair stays zero, whatever the weights.
+    __device__ __forceinline__ void StoreSums() const {
 #pragma unroll
-      for (int k = 0; k < 2; ++k) {
+      for (int j = 0; j < 4 * kGroups; ++j) {
+        const int group = j / 4, lower = j / 2 % 2;
+        const int row = first_slot_ + group * kGroupStride + 8 * lower + FragmentRow();
+        Store(sums_[j % 2] + row * kRowPieces,
+              paired_ >> j / 2 & 1 ? PieceOf(group, lower, j % 2) : Piece{});
+      }
+    }
+
+   private:
+    static constexpr int kGroupStride = kPairWarps * kGroupPairs;
+
+    __device__ static bool Has(uint32_t groups, int i) { return groups & 1 << i * kPairWarps; }
+    __device__ static bool Odd() { return FragmentRow() & 1; }
+
+    __device__ __forceinline__ void Clear(int group) {
 #pragma unroll
-        for (int n = 0; n < kMmas / 2; ++n) {
-          if (first + 2 * k >= chunks || 16 * n >= columns) continue;
-          LoadMatrices<false>(b[k][n], stage.weights.At(FirstColumn() + 16 * n + b_lane.row,
-                                                        first + 2 * k + b_lane.chunk));
+      for (int j = 0; j < 4 * kMmas; ++j) c_[group][j / 4][j % 4] = 0;
+    }
+
+    __device__ __forceinline__ void MultiplyMma(int stage_chunks, uint32_t groups) {
+      uint32_t b[kMmaSteps][kUsedMmas / 2][4];
+#pragma unroll
+      for (int k = 0; k < kMmaSteps; ++k) {
+#pragma unroll
+        for (int n = 0; n < kUsedMmas / 2; ++n) {
+          LoadMatrices<false>(b[k][n], b_rows_[k] + stage_chunks + 16 * n * kDepthChunks);
         }
       }
 #pragma unroll
       for (int i = 0; i < kGroups; ++i) {
-        if (!(groups >> Group(i) & 1)) continue;
-        uint32_t a[2][4];
+        if (!Has(groups, i)) continue;
+        uint32_t a[kMmaSteps][4];
 #pragma unroll
-        for (int k = 0; k < 2; ++k) {
-          if (first + 2 * k >= chunks) continue;
-          LoadMatrices<false>(a[k], stage.features.At(Group(i) * kGroupPairs + a_lane.row,
-                                                      first + 2 * k + a_lane.chunk));
+        for (int k = 0; k < kMmaSteps; ++k) {
+          LoadMatrices<false>(a[k], a_rows_[k] + stage_chunks + i * kGroupStride * kDepthChunks);
         }
+        if constexpr (sizeof(T) == 4) {
 #pragma unroll
-        for (int k = 0; k < 2; ++k) {
-          if (first + 2 * k >= chunks) continue;
-          if constexpr (sizeof(T) == 4) {
+          for (int r = 0; r < 4 * kMmaSteps; ++r) a[r / 4][r % 4] = RoundToTf32(a[r / 4][r % 4]);
+        }
+        const auto multiply = [&] {
 #pragma unroll
-            for (int r = 0; r < 4; ++r) a[k][r] = RoundToTf32(a[k][r]);
+          for (int j = 0; j < kMmaSteps * kUsedMmas; ++j) {
+            const int k = j / kUsedMmas, n = j % kUsedMmas;
+            Mma<T>(c_[i][n], a[k], b[k][n / 2][n % 2 * 2], b[k][n / 2][n % 2 * 2 + 1]);
           }
-#pragma unroll
-          for (int n = 0; n < kMmas / 2; ++n) {
-            if (16 * n >= columns) continue;
-            Mma<T>(c.at[i][2 * n], a[k], b[k][n][0], b[k][n][1]);
-            Mma<T>(c.at[i][2 * n + 1], a[k], b[k][n][2], b[k][n][3]);
-          }
+        };
+        // Two copies, since an mma can start from zero at no cost.
+        if (fresh_) {
+          Clear(i);
+          multiply();
+        } else {
+          multiply();
         }
       }
     }
-  }
 
-  __device__ __forceinline__ static void MultiplyFma(Products& c, Stage& stage, uint32_t groups,
-                                                     int chunks) {
-    const auto load = [](const Chunk* from) { return Load(reinterpret_cast<const Piece*>(from)); };
+    __device__ __forceinline__ void MultiplyFma(Stage& stage, uint32_t groups) {
+      const auto load = [](const Chunk* at) { return Load(reinterpret_cast<const Piece*>(at)); };
+#pragma unroll
+      for (int i = 0; i < kGroups; ++i) {
+        if (fresh_) Clear(i);
+      }
 #pragma unroll 1
-    for (int chunk = 0; chunk < Min(chunks, kDepthChunks); ++chunk) {
-      Piece b[kMmas][2];
+      for (int chunk = 0; chunk < kDepthChunks; ++chunk) {
+        Piece a[2 * kGroups] = {};
 #pragma unroll
-      for (int n = 0; n < 2 * kMmas; ++n) {
-        const int column = FirstColumn() + n / 2 * 8 + 2 * FragmentColumn() + n % 2;
-        b[n / 2][n % 2] = load(stage.weights.At(column, chunk));
-      }
+        for (int m = 0; m < 2 * kGroups; ++m) {
+          const int slot = first_slot_ + m / 2 * kGroupStride + m % 2 * 8 + FragmentRow();
+          if (Has(groups, m / 2)) a[m] = load(stage.features.At(slot, chunk));
+        }
 #pragma unroll
-      for (int m = 0; m < 2 * kGroups; ++m) {
-        if (!(groups >> Group(m / 2) & 1)) continue;
-        const int slot = Group(m / 2) * kGroupPairs + m % 2 * 8 + FragmentRow();
-        const Piece a = load(stage.features.At(slot, chunk));
+        for (int n = 0; n < 2 * kUsedMmas; ++n) {
+          const int column = first_column_ + n / 2 * 8 + 2 * FragmentColumn() + n % 2;
+          const Piece b = load(stage.weights.At(column, chunk));
 #pragma unroll
-        for (int n = 0; n < 2 * kMmas; ++n) {
+          for (int m = 0; m < 2 * kGroups; ++m) {
 #pragma unroll
-          for (int k = 0; k < kPerChunk<Acc>; ++k) {
-            c.at[m / 2][n / 2][m % 2 * 2 + n % 2] += a[k] * b[n / 2][n % 2][k];
+            for (int k = 0; k < kPerChunk<Acc>; ++k)
+              c_[m / 2][n / 2][m % 2 * 2 + n % 2] += a[m][k] * b[k];
           }
         }
       }
     }
-  }
 
-  __device__ __forceinline__ static void Multiply(Products& c, Stage& stage, uint32_t groups,
-                                                  int chunks, int columns) {
-    if constexpr (!kTensorCores) {
-      MultiplyFma(c, stage, groups, chunks);
-    } else if (chunks >= kDepthChunks && columns >= kWarpColumns) {
-      MultiplyMma(c, stage, groups, kDepthChunks, kWarpColumns);  // a copy without the tests
-    } else {
-      MultiplyMma(c, stage, groups, chunks, columns);
-    }
-  }
-
-  __device__ static int32_t Target(Stage& stage, int group, int lower) {
-    return Load(stage.targets + Group(group) * kGroupPairs + 8 * lower + FragmentRow());
-  }
-
-  // Eight lanes share an access, and they hold two arbitrary rows. One row starts with its first
-  // half and the other with its second, so that they never meet in a bank.
-  __device__ static Piece* SumsOf(int row, int turn) {
-    const int half = turn ^ (FragmentRow() & 1);
-    return Sums() + row * kRowPieces + Warp() % kColumnWarps * 8 + half * 4 + FragmentColumn();
-  }
-
-  __device__ __forceinline__ static Piece PieceOf(const Products& c, int group, int lower,
-                                                  int turn) {
-    const Piece even = c.Get(group, lower, turn), odd = c.Get(group, lower, 1 - turn);
-    Piece piece;
+    __device__ __forceinline__ Piece PieceOf(int group, int lower, int turn) const {
+      Piece piece;
 #pragma unroll
-    for (int i = 0; i < kPerChunk<Acc>; ++i) piece[i] = FragmentRow() & 1 ? odd[i] : even[i];
-    return piece;
-  }
-
-  __device__ __forceinline__ static void AddToSums(Products& c, Stage& stage, uint32_t groups) {
-#pragma unroll
-    for (int i = 0; i < kGroups; ++i) {
-      if (!(groups >> Group(i) & 1)) continue;
-      const int32_t rows[2] = {Target(stage, i, 0), Target(stage, i, 1)};
-      Piece sums[4] = {};
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        if (rows[j / 2] != kNone) sums[j] = Load(SumsOf(rows[j / 2], j % 2));
+      for (int i = 0; i < kPerChunk<Acc>; ++i) {
+        const Acc first = c_[group][i / 2][2 * lower + i % 2];
+        const Acc second = c_[group][kMmas / 2 + i / 2][2 * lower + i % 2];
+        piece[i] = Odd() == turn ? first : second;
       }
+      return piece;
+    }
+
+    __device__ __forceinline__ void AddToSums(int group, const int32_t (&rows)[2]) const {
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const Piece piece = PieceOf(c, i, j / 2, j % 2);
+      for (int lower = 0; lower < 2; ++lower) {
+        if (rows[lower] == kNone) continue;
+        const int at = rows[lower] * kRowPieces;
+        Piece sums[2] = {Load(sums_[0] + at), Load(sums_[1] + at)};
 #pragma unroll
-        for (int k = 0; k < kPerChunk<Acc>; ++k) sums[j][k] += piece[k];
-        if (rows[j / 2] != kNone) Store(SumsOf(rows[j / 2], j % 2), sums[j]);
+        for (int turn = 0; turn < 2; ++turn) {
+          const Piece piece = PieceOf(group, lower, turn);
+#pragma unroll
+          for (int k = 0; k < kPerChunk<Acc>; ++k) sums[turn][k] += piece[k];
+          Store(sums_[turn] + at, sums[turn]);
+        }
       }
-#pragma unroll
-      for (int j = 0; j < 4 * kMmas; ++j) c.at[i][j / 4][j % 4] = 0;
     }
-  }
 
-  // A bit for each of this lane's rows that has a pair in the stage.
-  __device__ __forceinline__ static uint32_t PairedRows(Stage& stage, uint32_t groups) {
-    uint32_t rows = 0;
-#pragma unroll
-    for (int m = 0; m < 2 * kGroups; ++m) {
-      if (groups >> Group(m / 2) & 1) rows |= (Target(stage, m / 2, m % 2) != kNone) << m;
-    }
-    return rows;
-  }
-
-  __device__ __forceinline__ static void StoreSums(const Products& c, uint32_t paired) {
-#pragma unroll
-    for (int j = 0; j < 4 * kGroups; ++j) {
-      const int group = j / 4, lower = j / 2 % 2;
-      Store(SumsOf(Group(group) * kGroupPairs + 8 * lower + FragmentRow(), j % 2),
-            paired >> j / 2 & 1 ? PieceOf(c, group, lower, j % 2) : Piece{});
-    }
-  }
+    const int first_slot_, first_column_;
+    const Chunk *a_rows_[kMmaSteps], *b_rows_[kMmaSteps];  // in the first stage
+    const int32_t* targets_;
+    Piece* sums_[2];
+    Acc c_[kGroups][kMmas][4] = {};
+    bool fresh_ = false;  // `c_` has been added to the sums
+    uint32_t paired_ = 0;
+  };
 
   // Leaves the sums of `steps` in shared memory.
+  //
+  // The loops follow the copies, and the multiplies trail them by kStages - 1 turns. `queue` says
+  // what is under way: for each stage, its groups and whether it is the last of its step.
   __device__ __forceinline__ static void Accumulate(const ConvJob& job, int tile, int column_tile,
                                                     Span steps, int rows, int columns) {
+    constexpr int kLast = 1 << kPairs / kGroupPairs, kEntryBits = BitLength(kLast);
+    static_assert((kStages - 1) * kEntryBits <= 32);
+    const int warp = Broadcast(Warp()), first_group = warp / kColumnWarps;
+    const uint32_t all = warp % kColumnWarps * kWarpColumns < columns ? kLast - 1 : 0;
     Loader loader(job, tile, column_tile, steps);
+    Multiplier multiplier(first_group, warp % kColumnWarps);
     if constexpr (kCompact) {
       for (int i = Thread(); i < rows * kRowPieces; i += kBlockThreads) Store(Sums() + i, {});
     }
-#pragma unroll 1
-    for (int stage = 0; stage < kStages - 1; ++stage) loader.Fill(Ring()[stage]);
 
-    const int warp_columns = columns - FirstColumn();
-    Products products{};
-    uint32_t paired = 0;
-    int ready = 0, spent = kStages - 1;
-    for (int step = steps.begin; step < steps.end; ++step) {
+    uint32_t queue = 0;
+    int stage = 0;
 #pragma unroll 1
-      for (int chunks = job.features.group_chunks; chunks > 0; chunks -= kDepthChunks) {
+    for (int step = steps.begin; step < steps.end + kStages - 1; ++step) {
+      const uint32_t groups = loader.Open(step);
+      const int chunks = step < steps.end ? job.features.group_chunks : 1;
+#pragma unroll 1
+      for (int first = 0; first < chunks; first += kDepthChunks) {
         WaitCopies<kStages - 2>();
         SyncThreads();
-        Stage& stage = Ring()[ready];
-        const uint32_t groups = Load(&stage.groups);
-        loader.Fill(Ring()[spent]);
-        spent = ready;
-        ready = ready + 1 == kStages ? 0 : ready + 1;
-        if (warp_columns <= 0 || groups >> Group(0) == 0) continue;
-        Multiply(products, stage, groups, chunks, warp_columns);
-        if (chunks > kDepthChunks) continue;
-        if constexpr (kCompact) {
-          AddToSums(products, stage, groups);
-        } else {
-          paired |= PairedRows(stage, groups);
+        if (step < steps.end) loader.Fill(stage, groups, first);
+        CommitCopies();
+        stage = stage + 1 == kStages ? 0 : stage + 1;
+        if (const uint32_t ready = (queue & all) >> first_group) {
+          multiplier.Multiply(stage, ready);
+          if (queue & kLast) multiplier.Close(stage, ready);
         }
+        const uint32_t entry = groups | (first + kDepthChunks >= chunks ? kLast : 0);
+        queue = queue >> kEntryBits | entry << (kStages - 2) * kEntryBits;
       }
     }
     if constexpr (!kCompact) {
       SyncThreads();
-      StoreSums(products, paired);
+      multiplier.StoreSums();
     }
     SyncThreads();
   }
@@ -376,9 +394,9 @@ struct Conv {
     if (tile >= Min(plan.tiles, live_tiles - plan.first_tile)) return;
 
     const int first_row = (plan.first_tile + tile) * plan.rows;
-    const int first_column = column_tile % per_group * kColumns;
+    const int first_column = column_tile % per_group * kUsedColumns;
     const int rows = Min(count - first_row, plan.rows);
-    const int columns = Min(static_cast<int>(a.group_out) - first_column, kColumns);
+    const int columns = Min(static_cast<int>(a.group_out) - first_column, kUsedColumns);
     const Span steps(Load(plan.lengths + tile), split, splits);
     Accumulate(job, tile, column_tile, steps, rows, columns);
 

@@ -13,8 +13,10 @@ struct alignas(8) Pair {
 // Pairs of one tap that are multiplied together.
 struct alignas(8) Step {
   int32_t tap;
-  uint16_t first;   // among the tap's pairs
-  uint16_t groups;  // a bit for each group of 16 that holds a pair
+  uint32_t packed;  // not two fields, which would be pulled apart as soon as they are loaded
+
+  constexpr int first() const { return packed >> 16; }           // among the tap's pairs
+  constexpr uint32_t groups() const { return packed & 0xffff; }  // a bit for each that holds a pair
 };
 
 // The work of some consecutive tiles of output rows.
@@ -111,8 +113,7 @@ __device__ __forceinline__ void PlanTile(const ConvJob& job, int tile) {
     for (int i = 0; i < steps; ++i) {
       const uint32_t groups = tap.groups >> i * step_groups & ((1u << step_groups) - 1);
       Store(plan.steps + tile * plan.max_steps + length + prefix.before + i,
-            {static_cast<int32_t>(first_tap + Lane()), static_cast<uint16_t>(i * plan.step_pairs),
-             static_cast<uint16_t>(groups)});
+            {static_cast<int32_t>(first_tap + Lane()), i * plan.step_pairs << 16 | groups});
     }
     length += prefix.total;
   }

@@ -69,8 +69,8 @@ void ThinGrad(Context& context, const KernelGradArgs& a) {
 template <class T, bool kTensorCores, int kTile>
 void Multiply(Context& context, const KernelGradArgs& a) {
   using Kernel = Grad<T, kTensorCores, kTile>;
-  const int in_tiles = static_cast<int>(CeilDiv(a.group_in, Kernel::kIn));
-  const int out_tiles = static_cast<int>(CeilDiv(a.group_out, Kernel::kOut));
+  const int in_tiles = static_cast<int>(CeilDiv(a.group_in, Kernel::kChannels));
+  const int out_tiles = static_cast<int>(CeilDiv(a.group_out, Kernel::kChannels));
   const int64_t blocks = a.taps * a.groups * in_tiles * out_tiles;
   const RowSplit split(blocks);
   Accumulator<T>* partial = AllocateParts<T>(context, a, split);

@@ -33,30 +33,39 @@ struct GradItem {
 template <class T, bool kTensorCores, int kTile>
 struct Grad {
   using Acc = Accumulator<T>;
-  using Rows = Vec<int32_t, 2>;  // of the features and the cotangent
+  using Rows = Vec<uint32_t, 2>;  // of the features and the cotangent
 
   static constexpr int kBlockThreads = kGradTiles[kTile].threads();
-  static constexpr int kIn = kGradTiles[kTile].in, kOut = kGradTiles[kTile].out;
+  static constexpr int kChannels = kGradTiles[kTile].channels;
   static constexpr int kInWarps = kGradTiles[kTile].in_warps;
   static constexpr int kOutWarps = kGradTiles[kTile].out_warps;
   static constexpr int kPairWarps = kGradTiles[kTile].pair_warps;
   static constexpr int kStages = kGradTiles[kTile].stages;
   static constexpr int kPairs = kGradTiles[kTile].depth / sizeof(T);
   static constexpr int kMmaPairs = kMmaBytes / sizeof(T);
-  static constexpr int kWarpIn = kIn / kInWarps, kWarpOut = kOut / kOutWarps;
+  static constexpr int kWarpIn = kChannels / kInWarps, kWarpOut = kChannels / kOutWarps;
   static constexpr int kDown = kWarpIn / 16, kAcross = kWarpOut / 8;  // mmas of a warp
-  static constexpr int kSlabRows = 1024;                              // compacted at a time
+  static constexpr int kSlices = 1024 / kBlockThreads;
+  static constexpr int kSlabRows = kSlices * kBlockThreads;  // compacted at a time
   static constexpr int kListSize = 2 * kSlabRows;
 
+  using Tile = SharedTile<kPairs, kChannels * sizeof(T), sizeof(T) == 2>;
   struct Stage {
-    SharedTile<kPairs, kIn * sizeof(T)> features;
-    SharedTile<kPairs, kOut * sizeof(T)> cotangent;
+    Tile features, cotangent;
+  };
+  static constexpr int kStageChunks = 2 * Tile::kChunks;
+
+  // Where the block's sums go. It waits in shared memory, as the main loop needs every register.
+  struct Corner {
+    int64_t at;
+    int ins, outs;  // channels from there on
   };
 
   struct Memory {
     Stage ring[kStages];
     Rows list[kListSize];
     int32_t totals[kBlockThreads / kWarpSize];
+    Corner corner;
   };
   static_assert(sizeof(Memory) <= SharedForTwoBlocks(kSm80SharedBytes));
 
@@ -64,191 +73,220 @@ struct Grad {
     Acc at[kDown][kAcross][4];
   };
 
-  // The block's channels of one operand.
-  struct Operand {
-    const Chunk* first;
-    int64_t row_chunks;
-    int chunks;  // that exist, from `first` on
-
-    __device__ Operand(const ChunkedRows& rows, int group, int channel)
-        : first(rows.At(0, group) + channel / kPerChunk<T>),
-          row_chunks(rows.row_chunks),
-          chunks(rows.group_chunks - channel / kPerChunk<T>) {}
-  };
-
   __device__ static Memory& Shared() { return *SharedMemory<Memory>(); }
-  __device__ static int FirstIn() { return Warp() % kInWarps * kWarpIn; }
-  __device__ static int FirstOut() { return Warp() / kInWarps % kOutWarps * kWarpOut; }
-  __device__ static int PairWarp() { return Warp() / (kInWarps * kOutWarps); }
 
   // Appends the pairs of the slab that starts at row `first`. Returns the new size of the list.
-  __device__ __forceinline__ static int ListSlab(const KernelGradArgs& a, int tap, int64_t first,
-                                                 int end, int size) {
-    constexpr int kSlices = kSlabRows / kBlockThreads;
+  __device__ __forceinline__ static int ListSlab(const KernelGradArgs& a, int run, int bit,
+                                                 uint32_t first, uint32_t end, int size) {
     first += Warp() * kSlices * kWarpSize + Lane();
+    Run runs[kSlices] = {};
+#pragma unroll
+    for (int i = 0; i < kSlices; ++i) {
+      if (first + i * kWarpSize < end)
+        runs[i] = LoadRun(a.table, run, int64_t{first} + i * kWarpSize);
+    }
     int32_t sources[kSlices], found = 0;
 #pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      const int64_t row = first + slice * kWarpSize;
-      const Run run = row < end ? LoadRun(a.table, tap / a.table.width, row) : Run{};
-      sources[slice] = Neighbour(run, tap % a.table.width, a.in_rows);
-      found += sources[slice] != kNone;
+    for (int i = 0; i < kSlices; ++i) {
+      sources[i] = Neighbour(runs[i], bit, a.in_rows);
+      found += sources[i] != kNone;
     }
     const Prefix warps = ScanWarps<kBlockThreads / kWarpSize>(WarpSum(found), Shared().totals);
     Rows* next = Shared().list + size + warps.before;
 #pragma unroll
-    for (int slice = 0; slice < kSlices; ++slice) {
-      const uint32_t lanes = Ballot(sources[slice] != kNone);
-      const auto row = static_cast<int32_t>(first + slice * kWarpSize);
-      if (sources[slice] != kNone) Store(next + RankIn(lanes), {{sources[slice], row}});
+    for (int i = 0; i < kSlices; ++i) {
+      const uint32_t lanes = Ballot(sources[i] != kNone);
+      const Rows pair{{static_cast<uint32_t>(sources[i]), first + i * kWarpSize}};
+      if (sources[i] != kNone) Store(next + RankIn(lanes), pair);
       next += PopCount(lanes);
     }
     return size + warps.total;
   }
 
-  template <class Tile>
-  __device__ __forceinline__ static void Gather(Tile& tile, const Operand& from, int side,
-                                                int first, int size) {
-    constexpr int kCopies = Tile::kChunks / kBlockThreads;
-    constexpr int kRowsAtOnce = kBlockThreads / Tile::kRowChunks;
+  // Fills stages with listed pairs, and with zeros past the list or the channels.
+  class Loader {
+   public:
+    __device__ __forceinline__ Loader(const GradJob& job, int group, int first_in, int first_out)
+        : job_(job),
+          in_chunk_(first_in / kPerChunk<T> + ChunkOfRow()),
+          out_chunk_(first_out / kPerChunk<T> + ChunkOfRow()),
+          features_(job.features.At(0, group) + in_chunk_),
+          cotangent_(job.cotangent.At(0, group) + out_chunk_),
+          list_(Pinned(Shared().list + Slot())) {
+#pragma unroll
+      for (int i = 0; i < kPlaces; ++i) {
+        places_[i] = Pinned(Shared().ring->features.At(Slot() + i * kRowsAtOnce, ChunkOfRow()));
+      }
+    }
+
+    __device__ __forceinline__ void Fill(int stage, int first, int size) const {
+      if (first < size) {
+        const int left = size - first - Slot();
+        Rows rows[kCopies] = {};
+#pragma unroll
+        for (int i = 0; i < kCopies; ++i) {
+          if (i * kRowsAtOnce < left) rows[i] = Load(list_ + first + i * kRowsAtOnce);
+        }
+#pragma unroll
+        for (int i = 0; i < kCopies; ++i) {
+          Chunk* to =
+              places_[i % kPlaces] + stage * kStageChunks + (i - i % kPlaces) * kBlockThreads;
+          const bool listed = i * kRowsAtOnce < left;
+          CopyAsync(to, features_ + uint64_t{rows[i][0]} * job_.features.row_chunks,
+                    listed && in_chunk_ < job_.features.group_chunks);
+          CopyAsync(to + Tile::kChunks,
+                    cotangent_ + uint64_t{rows[i][1]} * job_.cotangent.row_chunks,
+                    listed && out_chunk_ < job_.cotangent.group_chunks);
+        }
+      }
+      CommitCopies();
+    }
+
+   private:
+    static constexpr int kCopies = Tile::kChunks / kBlockThreads;
+    static constexpr int kRowsAtOnce = kBlockThreads / Tile::kRowChunks;
+    static constexpr int kPlaces = CeilDiv(8, kRowsAtOnce);  // a tile's twist repeats every 8 rows
     static_assert(kCopies * kRowsAtOnce == kPairs);
-    const int slot = Thread() / Tile::kRowChunks, chunk = Thread() % Tile::kRowChunks;
-    int32_t rows[kCopies];
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      const int pair = first + slot + i * kRowsAtOnce;
-      const bool read = pair < size && chunk < from.chunks;
-      rows[i] = read ? Load(&Shared().list[pair][side]) : int32_t{kNone};
-    }
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      const bool read = rows[i] != kNone;
-      CopyAsync(tile.At(slot + i * kRowsAtOnce, chunk),
-                from.first + (read ? rows[i] * from.row_chunks + chunk : 0), read);
-    }
-  }
 
-  // One mma's depth, from pair `k` of the stage. `ins` and `outs` are the warp's real channels.
-  __device__ __forceinline__ static void MultiplyMma(Sums& c, Stage& stage, int k, int ins,
-                                                     int outs) {
-    uint32_t a[kDown][4], b[kAcross / 2][4];
-#pragma unroll
-    for (int n = 0; n < kAcross / 2; ++n) {
-      if (16 * n < outs) LoadBlock<false>(b[n], stage.cotangent, k, FirstOut() + 16 * n);
-    }
-#pragma unroll
-    for (int m = 0; m < kDown; ++m) {
-      if (16 * m < ins) LoadBlock<true>(a[m], stage.features, k, FirstIn() + 16 * m);
-    }
-#pragma unroll
-    for (int m = 0; m < kDown; ++m) {
-#pragma unroll
-      for (int n = 0; n < kAcross / 2; ++n) {
-        if (16 * m >= ins || 16 * n >= outs) continue;
-        Mma<T>(c.at[m][2 * n], a[m], b[n][0], b[n][1]);
-        Mma<T>(c.at[m][2 * n + 1], a[m], b[n][2], b[n][3]);
+    __device__ static int Slot() { return threadIdx.x / Tile::kRowChunks; }
+    __device__ static int ChunkOfRow() { return threadIdx.x % Tile::kRowChunks; }
+
+    const GradJob& job_;
+    const int in_chunk_, out_chunk_;
+    const Chunk *const features_, *const cotangent_;
+    const Rows* const list_;
+    Chunk* places_[kPlaces];
+  };
+
+  // A warp's share of a stage: some channels of each operand, and every kPairWarps-th mma's pairs.
+  class Multiplier {
+   public:
+    const int first_in, first_out, pair_warp;
+
+    __device__ __forceinline__ explicit Multiplier(int warp)
+        : first_in(warp % kInWarps * kWarpIn),
+          first_out(warp / kInWarps % kOutWarps * kWarpOut),
+          pair_warp(warp / (kInWarps * kOutWarps)) {
+      if constexpr (kTensorCores) {
+        // Transposed, an mma's first operand takes its quarters across the channels first, and its
+        // second operand down the pairs first.
+        Stage& first = Shared().ring[0];
+        Pin(a_rows_, first.features, MatrixLane::AcrossFirst(), first_in);
+        Pin(b_rows_, first.cotangent, MatrixLane::DownFirst(), first_out);
       }
     }
-  }
 
-  // 16 channels of one mma's pairs, in quarters, transposed. An mma's first operand takes the
-  // quarters across the channels first, and its second operand down the pairs first.
-  template <bool kAcrossFirst, class Tile>
-  __device__ __forceinline__ static void LoadBlock(uint32_t (&to)[4], Tile& tile, int k,
-                                                   int channel) {
-    if constexpr (sizeof(T) == 2) {
-      const MatrixLane lane = kAcrossFirst ? MatrixLane::AcrossFirst() : MatrixLane::DownFirst();
-      LoadMatrices<true>(to, tile.At(k + lane.row, channel / kPerChunk<T> + lane.chunk));
-    } else {  // ldmatrix cannot transpose 32-bit values
+    __device__ __forceinline__ void Multiply(Sums& c, int stage, int pairs) const {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int down = kAcrossFirst ? i / 2 : i % 2, across = kAcrossFirst ? i % 2 : i / 2;
-        to[i] = RoundToTf32(Load(tile.template Value<uint32_t>(
-            k + 4 * down + FragmentColumn(), channel + 8 * across + FragmentRow())));
-      }
-    }
-  }
-
-  __device__ __forceinline__ static void MultiplyFma(Sums& c, Stage& stage, int first) {
-#pragma unroll 2
-    for (int k = first; k < first + kMmaPairs; ++k) {
-      Values<Acc, 2> b[kAcross];
-#pragma unroll
-      for (int n = 0; n < kAcross; ++n) {
-        const int column = FirstOut() + 8 * n + 2 * FragmentColumn();
-        b[n] = LoadWide<2>(stage.cotangent.template Value<T>(k, column));
-      }
-#pragma unroll
-      for (int m = 0; m < 2 * kDown; ++m) {
-        const Acc a = Load(stage.features.template Value<T>(k, FirstIn() + 8 * m + FragmentRow()));
-#pragma unroll
-        for (int n = 0; n < 2 * kAcross; ++n) {
-          c.at[m / 2][n / 2][m % 2 * 2 + n % 2] += a * b[n / 2][n % 2];
+      for (int k = 0; k < kPairs; k += kPairWarps * kMmaPairs) {
+        if (k + pair_warp * kMmaPairs >= pairs) continue;
+        if constexpr (kTensorCores) {
+          MultiplyMma(c, stage, k);
+        } else {
+          MultiplyFma(c, Shared().ring[stage], k + pair_warp * kMmaPairs);
         }
       }
     }
-  }
 
-  __device__ __forceinline__ static void MultiplyStage(Sums& c, Stage& stage, int pairs, int ins,
-                                                       int outs) {
+   private:
+    // Where the lane reads in each 32 bytes of channels. A tile's twist repeats after four of them.
+    using Places = const T* [4];
+
+    __device__ __forceinline__ void Pin(Places& places, Tile& tile, MatrixLane lane, int channel) {
+      const int row = sizeof(T) == 2 ? lane.row : FragmentColumn();
+      channel += sizeof(T) == 2 ? 8 * lane.chunk : FragmentRow();
 #pragma unroll
-    for (int i = 0; i < kPairs / kMmaPairs / kPairWarps; ++i) {
-      const int k = (i * kPairWarps + PairWarp()) * kMmaPairs;
-      if (k >= pairs) continue;
-      if constexpr (kTensorCores) {
-        MultiplyMma(c, stage, k, ins, outs);
-      } else {
-        MultiplyFma(c, stage, k);
+      for (int i = 0; i < Min(4, Max(kWarpIn, kWarpOut) / kMmaPairs); ++i) {
+        places[i] =
+            Pinned(tile.template Value<T>(pair_warp * kMmaPairs + row, channel + i * kMmaPairs));
       }
     }
-  }
 
-  __device__ __forceinline__ static void MultiplyList(Sums& c, const Operand& features,
-                                                      const Operand& cotangent, int size, int ins,
-                                                      int outs) {
-    const auto fill = [&](Stage& stage, int first) {
-      if (first < size) {
-        Gather(stage.features, features, 0, first, size);
-        Gather(stage.cotangent, cotangent, 1, first, size);
+    // The quarters of the `block`-th 16 channels.
+    __device__ __forceinline__ static void LoadBlock(uint32_t (&to)[4], const Places& places,
+                                                     int offset, int block, bool across_first) {
+      if constexpr (sizeof(T) == 2) {
+        LoadMatrices<true>(to, reinterpret_cast<const Chunk*>(places[block] + offset));
+      } else {  // ldmatrix cannot transpose 32-bit values
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int down = across_first ? i / 2 : i % 2;
+          const int across = 2 * block + (across_first ? i % 2 : i / 2);
+          const T* at = places[across % 4] + offset + across / 4 * 32 + down * 4 * kChannels;
+          to[i] = RoundToTf32(Load(reinterpret_cast<const uint32_t*>(at)));
+        }
       }
-      CommitCopies();
-    };
-    Stage* ring = Shared().ring;
+    }
+
+    __device__ __forceinline__ void MultiplyMma(Sums& c, int stage, int k) const {
+      const int offset = stage * kStageChunks * kPerChunk<T> + k * kChannels;
+      uint32_t a[kDown][4], b[kAcross / 2][4];
+#pragma unroll
+      for (int n = 0; n < kAcross / 2; ++n) LoadBlock(b[n], b_rows_, offset, n, false);
+#pragma unroll
+      for (int m = 0; m < kDown; ++m) LoadBlock(a[m], a_rows_, offset, m, true);
+#pragma unroll
+      for (int i = 0; i < kDown * kAcross; ++i) {
+        const int m = i / kAcross, n = i % kAcross;
+        Mma<T>(c.at[m][n], a[m], b[n / 2][n % 2 * 2], b[n / 2][n % 2 * 2 + 1]);
+      }
+    }
+
+    __device__ __forceinline__ void MultiplyFma(Sums& c, Stage& stage, int first) const {
+#pragma unroll 2
+      for (int k = first; k < first + kMmaPairs; ++k) {
+        Values<Acc, 2> b[kAcross];
+#pragma unroll
+        for (int n = 0; n < kAcross; ++n) {
+          const int column = first_out + 8 * n + 2 * FragmentColumn();
+          b[n] = LoadWide<2>(stage.cotangent.template Value<T>(k, column));
+        }
+#pragma unroll
+        for (int m = 0; m < 2 * kDown; ++m) {
+          const Acc a = Load(stage.features.template Value<T>(k, first_in + 8 * m + FragmentRow()));
+#pragma unroll
+          for (int n = 0; n < 2 * kAcross; ++n) {
+            c.at[m / 2][n / 2][m % 2 * 2 + n % 2] += a * b[n / 2][n % 2];
+          }
+        }
+      }
+    }
+
+    Places a_rows_, b_rows_;  // in the first stage
+  };
+
+  __device__ __forceinline__ static void MultiplyList(Sums& c, const Loader& loader,
+                                                      const Multiplier& multiplier, int size,
+                                                      bool idle) {
     SyncThreads();
 #pragma unroll 1
-    for (int stage = 0; stage < kStages - 1; ++stage) fill(ring[stage], stage * kPairs);
-    int ready = 0, spent = kStages - 1;
+    for (int stage = 0; stage < kStages - 1; ++stage) loader.Fill(stage, stage * kPairs, size);
+    int stage = kStages - 1;
 #pragma unroll 1
     for (int first = 0; first < size; first += kPairs) {
       WaitCopies<kStages - 2>();
       SyncThreads();
-      fill(ring[spent], first + (kStages - 1) * kPairs);
-      if (kTensorCores && size - first >= kPairs && ins >= kWarpIn && outs >= kWarpOut) {
-        MultiplyStage(c, ring[ready], kPairs, kWarpIn, kWarpOut);  // a copy without the tests
-      } else if (ins > 0 && outs > 0) {
-        MultiplyStage(c, ring[ready], size - first, ins, outs);
-      }
-      spent = ready;
-      ready = ready + 1 == kStages ? 0 : ready + 1;
+      loader.Fill(stage, first + (kStages - 1) * kPairs, size);
+      stage = stage + 1 == kStages ? 0 : stage + 1;
+      multiplier.Multiply(c, stage, idle ? 0 : size - first);
     }
   }
 
   // Warps that shared the pairs hand their sums to the first of them.
-  __device__ __forceinline__ static void MergeWarps(Sums& c) {
+  __device__ __forceinline__ static void MergeWarps(Sums& c, int pair_warp) {
     constexpr int kOwners = kBlockThreads / kPairWarps, kValues = kDown * kAcross * 4;
-    static_assert((kPairWarps - 1) * kOwners * sizeof(Sums) <= sizeof(Memory));
+    static_assert((kPairWarps - 1) * kOwners * sizeof(Sums) <= offsetof(Memory, corner));
     const auto slot = [](int warp, int i) {
       return SharedMemory<Acc>() + ((warp - 1) * kValues + i) * kOwners + Thread() % kOwners;
     };
     const auto value = [&](int i) -> Acc& { return c.at[i / 4 / kAcross][i / 4 % kAcross][i % 4]; };
-    SyncThreads();
-    if (PairWarp() > 0) {
+    if (pair_warp > 0) {
 #pragma unroll
-      for (int i = 0; i < kValues; ++i) Store(slot(PairWarp(), i), value(i));
+      for (int i = 0; i < kValues; ++i) Store(slot(pair_warp, i), value(i));
     }
     SyncThreads();
 #pragma unroll 1
-    for (int warp = 1; PairWarp() == 0 && warp < kPairWarps; ++warp) {
+    for (int warp = 1; pair_warp == 0 && warp < kPairWarps; ++warp) {
 #pragma unroll
       for (int i = 0; i < kValues; ++i) value(i) += Load(slot(warp, i));
     }
@@ -286,30 +324,37 @@ struct Grad {
     if (item.part >= parts) return;
 
     const int group = tile / per_group;
-    const int first_in = tile % job.in_tiles * kIn;
-    const int first_out = tile % per_group / job.in_tiles * kOut;
-    const Operand features(job.features, group, first_in);
-    const Operand cotangent(job.cotangent, group, first_out);
-    const int ins = static_cast<int>(a.group_in) - first_in - FirstIn();
-    const int outs = static_cast<int>(a.group_out) - first_out - FirstOut();
+    const int first_in = tile % job.in_tiles * kChannels;
+    const int first_out = tile % per_group / job.in_tiles * kChannels;
+    const Loader loader(job, group, first_in, first_out);
+    const Multiplier multiplier(Broadcast(Warp()));
+    const int64_t channels = a.groups * a.group_out;
+    const int64_t row = (item.part * a.taps + item.tap) * a.group_in + first_in;
+    const Corner corner{row * channels + group * a.group_out + first_out,
+                        static_cast<int>(a.group_in) - first_in,
+                        static_cast<int>(a.group_out) - first_out};
+    const bool idle = multiplier.first_in >= corner.ins || multiplier.first_out >= corner.outs;
+    if (Thread() == 0) Store(&Shared().corner, corner);
 
     Sums sums{};
     const Span rows(count, item.part, parts);
-    for (int64_t next = rows.begin; next < rows.end;) {
+    const int run = item.tap / a.table.width, bit = item.tap % a.table.width;
+    for (uint32_t next = rows.begin, end = rows.end; next < end;) {
       int size = 0;
-      for (; next < rows.end && size + kSlabRows <= kListSize; next += kSlabRows) {
-        size = ListSlab(a, item.tap, next, rows.end, size);
+      for (; next < end && size + kSlabRows <= kListSize; next += kSlabRows) {
+        size = ListSlab(a, run, bit, next, end, size);
       }
-      MultiplyList(sums, features, cotangent, size, ins, outs);
+      MultiplyList(sums, loader, multiplier, size, idle);
     }
+    SyncThreads();
     if constexpr (kPairWarps > 1) {
-      MergeWarps(sums);
-      if (PairWarp() > 0) return;
+      MergeWarps(sums, multiplier.pair_warp);
+      if (multiplier.pair_warp > 0) return;
     }
 
-    const int64_t channels = a.groups * a.group_out;
-    const int64_t row = (item.part * a.taps + item.tap) * a.group_in + first_in + FirstIn();
-    const int64_t at = row * channels + group * a.group_out + first_out + FirstOut();
+    const Corner kept = Load(&Shared().corner);
+    const int64_t at = kept.at + multiplier.first_in * channels + multiplier.first_out;
+    const int ins = kept.ins - multiplier.first_in, outs = kept.outs - multiplier.first_out;
     const bool even = a.group_out % 2 == 0;
     if (parts == 1) return Write(sums, static_cast<T*>(a.out) + at, channels, ins, outs, even);
     Write(sums, static_cast<Acc*>(job.partial) + at, channels, ins, outs, even);

@@ -27,7 +27,7 @@ __device__ inline int32_t Neighbour(const Run& run, int b, int64_t in_rows) {
 // Rows of features in whole chunks. Each group starts a chunk, and ends in zeros.
 struct ChunkedRows {
   const Chunk* chunks;
-  int64_t row_chunks;
+  uint32_t row_chunks;
   int group_chunks;
 
   __device__ const Chunk* At(int64_t row, int64_t group) const {
@@ -40,10 +40,11 @@ template <class T>
 ChunkedRows InChunks(Context& context, const T* values, int64_t rows, int64_t groups,
                      int64_t channels) {
   const int group_chunks = static_cast<int>(CeilDiv(channels, kPerChunk<T>));
+  const auto row_chunks = static_cast<uint32_t>(groups * group_chunks);
   if (channels % kPerChunk<T> == 0) {
-    return {reinterpret_cast<const Chunk*>(values), groups * group_chunks, group_chunks};
+    return {reinterpret_cast<const Chunk*>(values), row_chunks, group_chunks};
   }
-  const int64_t size = rows * groups * group_chunks;
+  const int64_t size = rows * row_chunks;
   auto* padded = context.scratch.Take<Vec<T, kPerChunk<T>>>(size);
   Parallel(context, size, [=] __device__() {
     for (int64_t i : GridStride(0, size)) {
@@ -57,21 +58,22 @@ ChunkedRows InChunks(Context& context, const T* values, int64_t rows, int64_t gr
       Store(padded + i, chunk);
     }
   });
-  return {reinterpret_cast<const Chunk*>(padded), groups * group_chunks, group_chunks};
+  return {reinterpret_cast<const Chunk*>(padded), row_chunks, group_chunks};
 }
 
 // A tile in shared memory. Its chunks are permuted within each row so that no access meets a bank
-// twice: not 8 rows of one chunk (ldmatrix), nor 4 rows of two chunks, nor 8 chunks in a row.
-template <int kRows, int kRowBytes>
+// twice: not 8 chunks in a row, nor 4 rows of two chunks, nor, for ldmatrix, 8 rows of one chunk.
+template <int kRows, int kRowBytes, bool kForMatrices = true>
 struct alignas(128) SharedTile {
   static constexpr int kRowChunks = kRowBytes / kChunkBytes;
   static constexpr int kChunks = kRows * kRowChunks;
-  static_assert(kRowChunks == 4 || kRowChunks % 8 == 0);
+  static_assert(kRowChunks == 2 || kRowChunks % 4 == 0);
 
   Chunk chunks[kChunks];
 
   __device__ Chunk* At(int row, int chunk) {
-    const int twist = (kRowChunks == 4 ? row & 2 : (row & 3) << 1) | (row >> 2 & 1);
+    const int by_pairs = kRowChunks % 8 == 0 ? (row & 3) << 1 : kRowChunks % 4 == 0 ? row & 2 : 0;
+    const int twist = by_pairs | (kForMatrices ? row >> 2 & 1 : 0);
     return chunks + row * kRowChunks + (chunk ^ twist);
   }
 

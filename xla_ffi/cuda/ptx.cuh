@@ -71,6 +71,9 @@ __device__ __forceinline__ int32_t ShuffleUp(int32_t x, int by) {
   return __shfl_up_sync(~0u, x, by);
 }
 
+// The first lane's value, which the compiler then knows to be the same in all lanes.
+__device__ __forceinline__ int32_t Broadcast(int32_t x) { return __shfl_sync(~0u, x, 0); }
+
 __device__ __forceinline__ float ToFloat(Half x) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
@@ -102,6 +105,14 @@ __device__ __forceinline__ uint32_t RoundToTf32(uint32_t bits) {
 
 __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// The same pointer to shared memory, but kept in a register. ptxas would otherwise work it out
+// afresh from the thread's index in every turn of a loop.
+template <class T>
+__device__ __forceinline__ T* Pinned(T* pointer) {
+  const uint32_t address = __shfl_xor_sync(~0u, SharedAddress(pointer), 0);
+  return static_cast<T*>(__cvta_shared_to_generic(address));
 }
 
 // Starts a copy from global to shared memory. Unless `read`, it reads nothing and writes zeros.

@@ -114,7 +114,8 @@ void CountFirstDigits(const Context& context, const Sorter& s) {
 
 Sorter::Sorter(Context& context, int64_t capacity, int max_bits, bool keep_order)
     : capacity(capacity),
-      blocks(static_cast<int>(Clamp(CeilDiv(capacity, kTileKeys), 1, kMaxBlocks))),
+      blocks(static_cast<int>(Clamp(CeilDiv(capacity, kTileKeys), 1,
+                                    Min(2 * context.card.multiprocessors, kMaxBlocks)))),
       passes(SortExtent{0, max_bits}.passes()),
       keys(context.scratch.Take<uint64_t>(2 * capacity)),
       order(keep_order ? context.scratch.Take<int32_t>(2 * capacity) : nullptr) {

@@ -4,6 +4,9 @@
 // because these choices set the order of sums. `make gpu-check` times every tile on a card.
 #pragma once
 
+#include <iterator>
+#include <utility>
+
 #include "common/args.h"
 #include "cuda/types.h"
 
@@ -28,26 +31,32 @@ struct ConvTile {
   int pair_warps, column_warps, groups_per_warp;
   int depth;  // bytes of each input row in a stage
   int stages;
+  bool narrow = false;  // only 16 outputs
 
   constexpr int threads() const { return pair_warps * column_warps * kWarpSize; }
   constexpr int pairs() const { return pair_warps * groups_per_warp * kGroupPairs; }
 };
 
 inline constexpr ConvTile kConvTiles[] = {
-    {true, 4, 1, 2, 64, 3},   // 128 pairs x 32 outputs
-    {true, 4, 2, 2, 64, 3},   // 128 x 64
-    {true, 2, 3, 3, 64, 3},   // 96 x 96
-    {true, 2, 2, 2, 128, 3},  // 64 x 64, twice as deep
-    {true, 2, 4, 3, 64, 3},   // 96 x 128
-    {false, 2, 4, 4, 64, 4},  // 128 rows x 128
+    {true, 4, 1, 2, 64, 3},        // 128 pairs x 32 outputs
+    {true, 4, 2, 2, 64, 3},        // 128 x 64
+    {true, 2, 3, 3, 64, 3},        // 96 x 96
+    {true, 2, 2, 2, 128, 3},       // 64 x 64, twice as deep
+    {true, 2, 4, 2, 64, 3},        // 64 x 128
+    {false, 2, 4, 4, 64, 4},       // 128 rows x 128
+    {true, 4, 1, 2, 32, 4},        // 128 x 32, half as deep
+    {true, 4, 1, 2, 32, 4, true},  // 128 x 16, half as deep
+    {true, 2, 2, 4, 64, 3},        // 128 x 64, with half the warps
+    {true, 4, 2, 2, 128, 2},       // 128 x 64, twice as deep
 };
 
 // Plain FMA is built for the first two tiles of each kernel only.
 inline constexpr int kFmaTiles = 2;
 
 constexpr int ChooseConvTile(const ConvShape& s) {
-  if (s.group_out <= 32) return 0;
-  if (!UsesTensorCores(s)) return 1;
+  if (!UsesTensorCores(s)) return s.group_out <= 32 ? 0 : 1;
+  if (s.group_out <= 16) return 7;
+  if (s.group_out <= 32) return s.group_in <= (s.dtype == DType::kF32 ? 8 : 16) ? 6 : 0;
   if (s.taps == 1 && s.group_out > 64) return 5;
   return RoundUp(s.group_out, 96) < RoundUp(s.group_out, 64) ? 2 : 1;
 }
@@ -71,7 +80,7 @@ struct TapSplit {
 };
 
 struct GradTile {
-  int in, out;  // channels
+  int channels;  // of each operand
   int in_warps, out_warps, pair_warps;
   int depth;  // bytes of each channel in a stage: its pairs times the size of a value
   int stages;
@@ -80,16 +89,20 @@ struct GradTile {
 };
 
 inline constexpr GradTile kGradTiles[] = {
-    {32, 32, 1, 1, 4, 128, 4},
-    {64, 64, 2, 2, 1, 64, 4},
-    {128, 128, 2, 4, 1, 64, 3},
-    {64, 64, 2, 2, 2, 128, 3},
+    {32, 1, 1, 4, 128, 4}, {64, 2, 2, 1, 64, 4},  {96, 2, 3, 1, 64, 4},
+    {128, 2, 4, 1, 64, 3}, {16, 1, 1, 4, 256, 3}, {64, 2, 2, 1, 128, 3},
 };
 
+// The tile that stages the fewest bytes for a pair, or the widest of several.
 constexpr int ChooseGradTile(const ConvShape& s) {
-  const int64_t narrow = Min(s.group_in, s.group_out), wide = Max(s.group_in, s.group_out);
-  if (wide <= 32) return 0;
-  return narrow > 64 && UsesTensorCores(s) ? 2 : 1;
+  const auto cost = [&](int tile) {
+    const int64_t channels = kGradTiles[tile].channels;
+    return std::pair(CeilDiv(s.group_in, channels) * RoundUp(s.group_out, channels), -channels);
+  };
+  const int tiles = UsesTensorCores(s) ? std::size(kGradTiles) : kFmaTiles;
+  int best = 0;
+  for (int tile = 1; tile < tiles; ++tile) best = cost(tile) < cost(best) ? tile : best;
+  return best;
 }
 
 // The kernel gradient cuts the rows into parts, for several waves of blocks: taps differ widely in
