@@ -26,9 +26,8 @@ def _inputs(scene: Scene) -> tuple[np.ndarray, np.ndarray]:
     return np.random.default_rng(0).permutation(scene.coords), normal(len(scene.coords), _FEATURES)
 
 
-def _model(scene: Scene, kind: Any = js.models.MinkUNet18) -> nnx.Module:
-    """Calibrated, with seeded weights from NumPy, which is much quicker than JAX to make them."""
-    graph, state = nnx.split(nnx.eval_shape(lambda: kind(_FEATURES, _CLASSES, rngs=nnx.Rngs(0))))
+def seeded(state: Any) -> Any:
+    """Weights of those shapes from NumPy, which is much quicker than JAX to make them."""
     rng = np.random.default_rng(0)
 
     def draw(like: Any) -> jax.Array:
@@ -36,7 +35,13 @@ def _model(scene: Scene, kind: Any = js.models.MinkUNet18) -> nnx.Module:
         spread = (12 / np.prod(like.shape[:-1])) ** 0.5
         return jnp.asarray(noise * spread if like.ndim > 1 else 0.5 + noise / 2)
 
-    model = nnx.merge(graph, jax.tree.map(draw, state))
+    return jax.tree.map(draw, state)
+
+
+def _model(scene: Scene, kind: Any = js.models.MinkUNet18) -> nnx.Module:
+    """Seeded and calibrated."""
+    graph, state = nnx.split(nnx.eval_shape(lambda: kind(_FEATURES, _CLASSES, rngs=nnx.Rngs(0))))
+    model = nnx.merge(graph, seeded(state))
     js.nn.calibrate(model, [tensor(scene, _FEATURES)])
     return model
 

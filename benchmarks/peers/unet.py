@@ -24,13 +24,15 @@ class Library(NamedTuple):
 class Unit(torch.nn.Module):
     """Convolution, batch norm, residual and ReLU. For inference the norm is folded in."""
 
+    epsilon = 1e-5
+
     def __init__(self, library: Library, kind: str, level: int, state: Any, train: bool) -> None:
         super().__init__()
         self.library, self.folded = library, not train
         kernel, norm = state["conv"]["kernel"], state["norm"]
         bias = norm["bias"]
         if self.folded:
-            gain = norm["scale"] / np.sqrt(norm["var"] + 1e-5)
+            gain = norm["scale"] / np.sqrt(norm["var"] + self.epsilon)
             kernel, bias = kernel * gain, bias - norm["mean"] * gain
         self.scale, self.bias = parameter(norm["scale"]), parameter(bias)
         self.mean, self.var = torch.tensor(norm["mean"]), torch.tensor(norm["var"])
@@ -43,7 +45,9 @@ class Unit(torch.nn.Module):
         if self.folded:
             y += self.bias
         else:
-            y = functional.batch_norm(y, self.mean, self.var, self.scale, self.bias, training=True)
+            y = functional.batch_norm(
+                y, self.mean, self.var, self.scale, self.bias, training=True, eps=self.epsilon
+            )
         if residual is not None:
             y += self.library.features(residual)
         return self.library.replace(x, y.relu_() if relu else y)
@@ -80,14 +84,14 @@ class UNet(torch.nn.Module):
         x, skips = self.stem(x), []
         for down, *blocks in self.encoder:
             skips.append(x)
-            x = _residuals(blocks, down(x))
+            x = residuals(blocks, down(x))
         for up, *blocks in self.decoder:
             x = up(x)
-            x = _residuals(blocks, replace(x, torch.cat([features(x), features(skips.pop())], 1)))
+            x = residuals(blocks, replace(x, torch.cat([features(x), features(skips.pop())], 1)))
         return replace(x, torch.addmm(self.head_bias, features(x), self.head))
 
 
-def _residuals(blocks: list[Any], x: Any) -> Any:
+def residuals(blocks: list[Any], x: Any) -> Any:
     for block in blocks:
         skip = block["shortcut"](x, relu=False) if "shortcut" in block else x
         x = block["second"](block["first"](x), skip)
