@@ -82,10 +82,10 @@ class FocalConv(Sized):
         self.scale_features, self.weight_foreground = scale_features, weight_foreground
         self._set_size(capacity, capacity_ratio)
         shared: dict[str, Any] = {"dtype": dtype, "rngs": rngs}
-        conv = functools.partial(
+        conv: Any = functools.partial(
             SubmanifoldConv, kernel_size=3, ndim=ndim, use_bias=False, **shared
         )
-        norm = functools.partial(
+        norm: Any = functools.partial(
             BatchNorm, momentum=momentum, epsilon=epsilon, axis_name=axis_name, **shared
         )
         self.conv, self.norm = conv(in_features, out_features), norm(out_features)
