@@ -179,7 +179,7 @@ def _compare(a: tuple[Array, ...], b: tuple[Array, ...], *, op: str, kind: Fault
 
 def describe(sites: Sites, *more: str) -> str:
     """The fields of a ``repr``. Under a transform, leaves can be tracers or anything else."""
-    shape = getattr(sites.coords, "shape", ())
+    shape: Ints = getattr(sites.coords, "shape", ())
     known = is_concrete(sites.count) and getattr(sites.count, "is_fully_addressable", True)
     count = np.asarray(sites.count).tolist() if known else "?"
     fields = [

@@ -54,7 +54,7 @@ class SparseTensor:
                 f"SparseTensor(sites, features) takes Sites, such as x.sites; got "
                 f"{type(self.sites).__name__}. For coordinates, use SparseTensor.from_coords."
             )
-        features = self.features
+        features: Any = self.features
         if not isinstance(features, Array) or features.shape[:-1] != self.sites.coords.shape[:-1]:
             what = "of the capacity, padding included"
             features = _arguments.feature_rows("features", features, self.capacity, "row " + what)

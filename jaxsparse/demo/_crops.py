@@ -36,7 +36,7 @@ def _padded(values: np.ndarray, rows: int, fill: int = 0) -> np.ndarray:
 
 def _within_reach(points: np.ndarray) -> np.ndarray:
     """Leaves out of the voxels a stray that float32 cannot place, such as a survey's (0, 0, 0)."""
-    return (abs(points) < 2**16).all(1)
+    return np.asarray((abs(points) < 2**16).all(1))
 
 
 class _Source:

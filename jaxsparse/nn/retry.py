@@ -14,7 +14,8 @@ from jaxsparse._options import options
 from jaxsparse._status import CapacityError, Status, check, statuses
 from jaxsparse.nn.capacity import Sized, checked_headroom
 
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 _log = logging.getLogger("jaxsparse")
 
@@ -65,8 +66,8 @@ def retry_on_overflow(
                     variable.set_raw_value(value)
                 layers = [layer for layer, *_ in sizes]
                 if not _grow(error, layers, headroom, lambda: _trace(step, args, kwargs)):
-                    for layer, *size in sizes:
-                        layer._set_size(*size)
+                    for layer, capacity, ratio in sizes:
+                        layer._set_size(capacity, ratio)
                     raise
 
     return run

@@ -51,7 +51,8 @@ class Lattice(NamedTuple):
             raise TypeError(f"{op} needs points that are real numbers; got {points.dtype}.")
         if in_float64(points):
             with np.errstate(invalid="ignore", over="ignore"):
-                coords, inside = self._floor(np, (points - np.array(self.low)) / self.size, points)
+                quotient = (points - np.array(self.low)) / np.array(self.size)
+                coords, inside = self._floor(np, quotient, points)
             return Cells(coords, given.batch, inside if mask is None else given.valid & inside), []
         coords, valid, status = _cells(points, given.valid, op=op, lattice=self)
         return Cells(coords, given.batch, valid), [status]

@@ -234,7 +234,7 @@ def _row_bytes(x: SparseTensor, kernel: AnyArray) -> int:
 
 def _is_exact(precision: lax.PrecisionLike) -> bool:
     """Whether ``precision`` asks for more than TF32 products."""
-    chosen: Any = jax.config.jax_default_matmul_precision if precision is None else precision
+    chosen: Any = jax.default_matmul_precision.value if precision is None else precision
     if isinstance(chosen, tuple | list):
         return any(map(_is_exact, chosen))
     if isinstance(chosen, str) and chosen in lax.DotAlgorithmPreset.__members__:

@@ -37,8 +37,10 @@ class KernelMap:
 
     def transpose(self) -> "KernelMap":
         """The same pairs with the same taps, from the outputs to the inputs: an inverse layer."""
-        pair = (self._table, None) if self._reverse is None else (self._reverse, self._table)
-        return KernelMap(self.outputs, self.inputs, *pair, self.kernel_size, not self._flipped)
+        table, back = (self._table, None) if self._reverse is None else (self._reverse, self._table)
+        return KernelMap(
+            self.outputs, self.inputs, table, back, self.kernel_size, not self._flipped
+        )
 
     def neighbours(self) -> Array:
         """int32 ``[output capacity, taps]``: the row that each tap reads, or the largest int32."""
