@@ -25,7 +25,7 @@ def step_bytes(coords: np.ndarray, devices: int) -> tuple[int, int]:
     model = js.models.MinkUNet18(3, 20, rngs=nnx.Rngs(0))
     counter = js.models.MinkUNet(3, 1, planes=(1,) * 8, stem_features=1, rngs=nnx.Rngs(0))
     js.nn.set_capacities(model, js.nn.calibrate(counter, scene.slabs(), headroom=1.05))
-    graph, params, stats, *_ = nnx.split(model, nnx.Param, ...)
+    graph, params, stats = nnx.graphdef(model), *nnx.state(model, nnx.Param, ...)
 
     def loss(params: Any, stats: Any, scene: js.parallel.Scene) -> jax.Array:
         x, _ = scene.local("d")

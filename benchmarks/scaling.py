@@ -70,7 +70,7 @@ def leaks() -> bool:
     model = js.models.MinkUNet(
         3, 4, planes=(8, 8), stem_features=8, stem_kernel_size=3, rngs=nnx.Rngs(0)
     )
-    graph, params, stats, *_ = nnx.split(model, nnx.Param, ...)
+    graph, params, stats = nnx.graphdef(model), *nnx.state(model, nnx.Param, ...)
 
     @jax.jit
     def step(params: Any, points: Any) -> Any:

@@ -187,6 +187,18 @@ def test_integer_features_do_not_let_a_check_be_dropped():
         jax.jit(lambda c: (make(c, c) + make(c + 1, c)).features)(COORDS).block_until_ready()
 
 
+def test_a_raised_fault_leaves_the_model_as_it_was():
+    layer = js.nn.StridedConv(1, 8, 3, 1, ndim=1, capacity=4000, rngs=nnx.Rngs(0))
+    before = np.array(layer.kernel[...])
+    x = make(np.arange(3000)[:, None] * 3, np.ones((3000, 1)))  # large enough to run asynchronously
+    step = nnx.jit(lambda layer, x: layer(x).features)
+    jax.block_until_ready((x, nnx.state(layer)))
+    for _ in range(2):
+        with pytest.raises(Exception, match="needs 9000 rows"):
+            step(layer, x)
+        np.testing.assert_array_equal(layer.kernel[...], before)
+
+
 def test_every_backend_raises_under_jit(backend):
     run = jax.jit(lambda c: make(c, VALUES, capacity=2).coords)
     assert run(COORDS // 2).ravel().tolist() == [0, 4]

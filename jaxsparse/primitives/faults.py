@@ -20,6 +20,18 @@ class _Raise(Kernel):
         check(Status(*operands))
         return [jnp.zeros((), jnp.int32)]
 
+    def _lower(self, platform: str, ctx: Any, *operands: Any, **params: Any) -> Any:
+        # A CPU program fails after its call has returned, when `nnx.jit` has already replaced the
+        # model's weights with its dead results. On one device, a program that holds a host
+        # callback, even an unused one, runs inside the call if its arguments are ready. But it can
+        # be neither exported nor kept in the compile cache.
+        module = ctx.module_context
+        cached = jax.config.values["jax_compilation_cache_dir"]
+        alone = platform == "cpu" and getattr(module.axis_context, "num_devices", None) == 1
+        if alone and not cached and not module.lowering_parameters.for_export:
+            module.add_host_callback(lambda: None)
+        return super()._lower(platform, ctx, *operands, **params)
+
     def _batch(self, operands: Any, axes: Any, **params: Any) -> Any:
         records = jnp.moveaxis(operands[0], axes[0], 0)
         records = jnp.pad(records, ((0, 1), (0, 0)))  # so that an empty batch has a first row
