@@ -44,7 +44,8 @@ class _Pool(Sized):
             window = Window.of(x.ndim, shape, strides, padding, self.kernel_dilation)
             return Level.coarser(x.sites, window, self.rule).needed(x.sites)
 
-        keeps_sites = self.rule == "floor" and np.all(np.equal(strides, 1))
+        unsized = (self.capacity, self.capacity_ratio) == (None, None)
+        keeps_sites = unsized and self.rule == "floor" and np.all(np.equal(strides, 1))
         return self._function(
             x,
             shape,

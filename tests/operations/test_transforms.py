@@ -239,7 +239,7 @@ def with_total(function):
 
 
 def test_table_lists_every_op():
-    public = {name: getattr(js, name) for name in js.__all__}
+    public = {name: value for name, value in vars(js).items() if name in js.__all__}
     functions = {name for name, value in public.items() if inspect.isfunction(value)}
     ops = {name for name in functions if public[name].__module__.startswith("jaxsparse.ops")}
     ops.remove("collate")  # NumPy, on the host
