@@ -199,8 +199,10 @@ def _read(
     if normalize:
         total = weights.sum(1, keepdims=True)
         weights = jnp.where(total > 0, weights / jnp.where(total > 0, total, 1), 0)
-    read = primitives.take_rows(features.astype(wide), rows)
-    return poisoned((weights[..., None] * read).sum(1).astype(features.dtype), status)
+    # Corner by corner, XLA fuses the reads into one pass; a sum along an axis would store them all.
+    corners = zip(weights.T, rows.T, strict=True)
+    shares = [w[:, None] * primitives.take_rows(features.astype(wide), r) for w, r in corners]
+    return poisoned(functools.reduce(jnp.add, shares).astype(features.dtype), status)
 
 
 @functools.partial(jax.jit, static_argnames="capacity")

@@ -1,5 +1,6 @@
 """Pooling over a window, and the ways back up: unpooling, upsampling and subdivision."""
 
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -211,19 +212,26 @@ def _total(op: str, x: SparseTensor, pairs: KernelMap, reduce: str) -> SparseTen
 
 @jax.jit
 def _largest(features: Array, pairs: KernelMap) -> Array:
-    values = lax.stop_gradient(features)
-
-    def read(rows: Array) -> tuple[Array, Array]:
-        found = xla.take(values, rows)
-        return found, jnp.broadcast_to(rows[:, None], found.shape)
-
-    def better(best: tuple[Array, Array], rows: Array) -> tuple[tuple[Array, Array], None]:
-        (top, winner), (value, row) = best, read(rows)
-        wins = (row != MISSING) & ((winner == MISSING) | (value > top) | (value != value))
-        return (jnp.where(wins, value, top), jnp.where(wins, row, winner)), None
-
+    values = xla.pinned(lax.stop_gradient(features), pairs.inputs.mask)  # or none may equal `top`
+    floor = -jnp.inf if jnp.issubdtype(values.dtype, jnp.floating) else jnp.min(values, initial=0)
     taps = pairs.neighbours().T
-    (_, winners), _ = lax.scan(better, read(taps[0]), taps[1:])
+
+    def over_taps(combine: Callable[..., Array], read: Callable[[Array], Array]) -> Array:
+        # Unrolled taps fuse into one pass over the output, which is several times faster.
+        def step(carry: Array, rows: Array) -> tuple[Array, None]:
+            return combine(carry, read(rows)), None
+
+        return lax.scan(step, read(taps[0]), taps[1:], unroll=32)[0]
+
+    def value(rows: Array) -> Array:
+        return jnp.where(rows[:, None] == MISSING, floor, xla.take(values, rows))
+
+    def if_top(rows: Array) -> Array:
+        found = xla.take(values, rows)
+        return jnp.where((found == top) | (found != found), rows[:, None], MISSING)
+
+    top = over_taps(jnp.maximum, value)
+    winners = over_taps(jnp.minimum, if_top)
     return poisoned(_pick(features, winners), pairs.outputs.status)
 
 
