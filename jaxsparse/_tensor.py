@@ -331,11 +331,26 @@ def _elementwise(
         other = resized(other.features, x.capacity)
     elif isinstance(other, numbers.Number | Array | np.ndarray | np.generic):
         sites = x.sites
+        _require_broadcast(op, x, getattr(other, "shape", ()))
     else:
         return NotImplemented
     return SparseTensor(
         sites, _on_live_rows(function, x.features, other, sites.count, sites.status)
     )
+
+
+def _require_broadcast(op: str, x: SparseTensor, shape: Ints) -> None:
+    """Raises unless an array of ``shape`` fits the features, whose one channel may spread."""
+    if len(shape) == 2:
+        fits = shape[0] in (1, x.capacity) and (x.channels == 1 or shape[1] in (1, x.channels))
+    else:
+        fits = shape in ((), (1,), (x.channels,))
+    if not fits:
+        raise ValueError(
+            f"{op} needs an array that broadcasts to the features, {x.features.shape}; got "
+            f"{shape}. For a value in each row pass array[:, None], and for one in each channel "
+            "array[None]."
+        )
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -86,6 +86,12 @@ STATIC = {
         ValueError,
         "2 and 3.*concat",
     ),
+    "row weights": (
+        lambda c, f: make(c, f) * f[:, 0],
+        ValueError,
+        r"\(3, 1\); got \(3,\).*array\[:, None\]",
+    ),
+    "array rows": (lambda c, f: make(c, f) + f[:2], ValueError, r"\(3, 1\); got \(2, 1\)"),
     "map size": (
         lambda c, f: js.convolve(make(c, f), ones(3), js.kernel_map(make(c, f), 5)),
         ValueError,
