@@ -321,6 +321,8 @@ def _elementwise(
     op: str, function: Callable[..., Array], x: SparseTensor, other: Any
 ) -> SparseTensor:
     require_tensor(op, x)
+    if getattr(other, "__jax_array__", None):  # such as a Flax parameter
+        other = other.__jax_array__()
     if isinstance(other, SparseTensor):
         sites = common_sites(op, x.sites, require_tensor(op, other, "the other operand").sites)
         if x.channels != other.channels and 1 not in (x.channels, other.channels):

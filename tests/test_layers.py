@@ -128,3 +128,9 @@ def test_bad_calibration_leaves_the_model_alone():
         with pytest.raises((ValueError, TypeError), match=message):
             call()
     assert js.nn.get_capacities(model) == {}
+
+
+def test_a_parameter_scales_a_tensor_from_either_side():
+    x, gain = tensor(0, 3, (9,), 2, capacity=4), nnx.Param(jnp.array([2.0, 3.0]))
+    for y in (x * gain, gain * x):
+        assert_close(y.features, x.features * np.array([2, 3]))
