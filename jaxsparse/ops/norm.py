@@ -56,8 +56,9 @@ def batch_norm(
     if dtype is None:
         dtype = jnp.result_type(*features, *(p for p in (scale, bias) if p is not None))
     sites = inputs[0].sites
-    if axis_name is None and sites._slab is not None:
-        axis_name = sites._slab.axis_name
+    axes = _axes(axis_name)
+    if sites._slab is not None:
+        axes += tuple(axis for axis in _axes(sites._slab.axis_name) if axis not in axes)
     out, running = _batch_norm(
         features,
         (scale, bias),
@@ -67,10 +68,16 @@ def batch_norm(
         dtype=jnp.dtype(dtype),
         momentum=None if use_running_average else momentum,
         epsilon=epsilon,
-        axis_name=tuple(axis_name) if isinstance(axis_name, list) else axis_name,
+        axis_name=axes or None,
         relu=relu,
     )
     return SparseTensor(sites, out), running
+
+
+def _axes(names: Hashable | None) -> tuple[Hashable, ...]:
+    if isinstance(names, tuple | list):
+        return tuple(names)
+    return () if names is None else (names,)
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "momentum", "epsilon", "axis_name", "relu"))
@@ -112,7 +119,7 @@ def _batch_norm(
         out = primitives.affine(x, terms, count, residual=residual, relu=relu)
     if momentum is not None:
         faults = (~status.ok).astype(jnp.int32)
-        faults = faults if axis_name is None else lax.psum(faults, axis_name)
+        faults = faults if axis_name is None else _summed(faults, axis_name)
         mean, variance = (
             jnp.where(
                 (total > 0) & (faults == 0),
@@ -127,8 +134,13 @@ def _batch_norm(
 
 def _pooled(stats: Array, count: Array, axis_name: Hashable) -> tuple[Array, Array]:
     """The moments and count of all devices' rows together."""
-    total = lax.psum(count, axis_name)
+    total = _summed(count, axis_name)
     share = count.astype(stats.dtype) / jnp.maximum(total, 1).astype(stats.dtype)
-    mean = lax.psum(share * stats[0], axis_name)
-    variance = lax.psum(share * (stats[1] + jnp.square(stats[0] - mean)), axis_name)
+    mean = _summed(share * stats[0], axis_name)
+    variance = _summed(share * (stats[1] + jnp.square(stats[0] - mean)), axis_name)
     return jnp.stack([mean, variance]), total
+
+
+def _summed(value: Array, names: Hashable) -> Array:
+    """``psum``, axis by axis: it refuses a value that varies over only some of several."""
+    return functools.reduce(lax.psum, _axes(names), value)

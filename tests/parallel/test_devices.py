@@ -123,6 +123,20 @@ def test_batch_norm_weights_each_device_by_its_count():
     assert on_devices(run)(values).tolist() == [[3, 3]] * 4
 
 
+@pytest.mark.parametrize("axis_name", ["samples", ("samples", "d")])
+def test_batch_norm_pools_a_split_scene_beside_its_own_axis(axis_name):
+    def run(scene):
+        norm = js.nn.BatchNorm(1, epsilon=0, axis_name=axis_name, rngs=nnx.Rngs(0))
+        return norm(scene.local("d")[0]).features
+
+    values = np.arange(8, dtype=np.float32)[:, None]
+    scene = js.parallel.split_scene(values.astype(int), values, devices=4, align=2)
+    grid = jax.sharding.Mesh(mesh().devices[None], ("samples", "d"))
+    both = P(("samples", "d"))
+    found = jax.jit(jax.shard_map(run, mesh=grid, in_specs=both, out_specs=both))(scene)
+    assert_close(found, (values - values.mean()) / values.std())
+
+
 def test_a_fault_on_one_device_reaches_all():
     def run(coords):
         x = js.SparseTensor.from_coords(coords, jnp.ones((2, 1)), capacity=1)
