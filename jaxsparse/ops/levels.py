@@ -12,6 +12,7 @@ from jax import Array
 from jaxsparse import _options, primitives
 from jaxsparse._arguments import one_of
 from jaxsparse._grid import Grid, asked_capacity, default_capacity, grid_shape
+from jaxsparse._limits import MISSING
 from jaxsparse._memo import Identity
 from jaxsparse._sites import Sites, arrays, here, inheriting, overflow
 from jaxsparse._slab import Slab
@@ -105,6 +106,8 @@ def _slab_sites(op: str, level: Level, source: Sites, slab: Slab, capacity: int)
             f"{op} reaches scale {scale} along axis 0, but the scene was cut at multiples of "
             f"{slab.align}. Pass split_scene an align= that is a multiple of {scale}."
         )
+    if slab.measured and any(level.window.low):  # padding shifts cells off the measured layers
+        slab = dataclasses.replace(slab, layer_rows=MISSING)
     found = halo.halo_sites(source, halo.depths(level.window))
     if found is None:
         new = _sites(arrays(source), op=op, level=level, capacity=capacity)

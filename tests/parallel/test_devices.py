@@ -71,6 +71,20 @@ def test_windows_that_cross_the_cuts(backend):
     assert_close(scene.join(found), wanted)
 
 
+def test_the_default_halo_holds_a_level_that_padding_has_shifted():
+    # Diagonal pairs, which share a cell of scale 2 unless the window is shifted.
+    coords = np.array([(i, 4 * j + i % 2) for i in range(16) for j in range(4)])
+    features = np.ones((len(coords), 1), np.float32)
+
+    def layers(x):
+        y = js.submanifold_conv(js.strided_conv(x, ones(2, 2), 2, padding=1), ones(3, 3))
+        return y.features.sum()[None]
+
+    scene = js.parallel.split_scene(coords, features, devices=4, align=4)
+    found = on_devices(lambda scene: layers(scene.local("d")[0]))(scene)
+    assert found.sum() == jax.jit(layers)(js.SparseTensor.from_coords(coords, features))[0]
+
+
 @pytest.mark.parametrize(
     ("split", "layer", "message"),
     [
