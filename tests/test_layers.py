@@ -1,4 +1,5 @@
 import copy
+import gc
 import json
 import math
 
@@ -103,6 +104,16 @@ def test_calibration_never_allocates_the_default(recwarn):
     js.nn.calibrate(model, [x], headroom=1)
     assert nnx.eval_shape(lambda model: model(x), model).capacity == 14**3
     assert not recwarn
+
+
+def test_calibration_leaves_no_arrays_on_its_batches():
+    model, x = Pyramid(), tensor(1, 60, (16, 16), 1, capacity=64)
+    js.nn.calibrate(model, [tensor(1, 60, (16, 16), 1, capacity=64)])  # which compiles
+    gc.collect()
+    before = len(jax.live_arrays())
+    js.nn.calibrate(model, [x])
+    gc.collect()
+    assert len(jax.live_arrays()) <= before
 
 
 def test_copies_keep_bits_and_capacities():

@@ -97,7 +97,8 @@ def calibrate(
     for batch in batches:
         leaves, tree = jax.tree.flatten(batch)
         _, wanted = shapes.setdefault((tree, *map(np.shape, leaves)), (batch, {}))
-        for call, count in _measure(model, batch).items():
+        # A new pytree, so that the caller's batch does not keep every level and map alive.
+        for call, count in _measure(model, jax.tree.unflatten(tree, leaves)).items():
             wanted[call] = max(wanted.get(call, 1), math.ceil(count * headroom))
     if not shapes:
         raise ValueError("calibrate needs at least one batch; got none.")
