@@ -10,7 +10,7 @@ import pytest
 from flax import nnx
 
 import jaxsparse as js
-from tests.support import assert_close, assert_same_bits, tensor
+from tests.support import assert_close, assert_same_bits, line, tensor
 
 
 def test_each_layer_is_its_function_plus_a_bias():
@@ -88,6 +88,27 @@ def test_calibration_is_tight_and_changes_nothing_else():
     assert [y.capacity for y in model(batches[0])] == [math.ceil(1.5 * n) for n in counts]
 
 
+@pytest.mark.parametrize("transform", [nnx.jit, nnx.remat])
+def test_calibration_sees_through_a_transform(transform):
+    class Wrapped(Pyramid):
+        __call__ = transform(Pyramid.__call__)
+
+    x, model = tensor(0, 8, (500, 500), 1), Wrapped()  # whose levels outgrow the input
+    assert js.nn.calibrate(model, [x]) == js.nn.calibrate(Pyramid(), [x])
+    assert_same_bits(nnx.state(model), nnx.state(Pyramid()))
+
+
+def test_calibration_takes_the_fullest_slice_of_a_map():
+    class Mapped(nnx.Sequential):
+        def __call__(self, stack):
+            return jax.vmap(self.layers[0])(stack)
+
+    lines = line({0: 1, 1: 1}), line({0: 1, 9: 1})
+    model = Mapped(js.nn.MaxPool(3, 1))
+    stack = jax.tree.map(lambda *leaves: jnp.stack(leaves), *lines)
+    assert js.nn.calibrate(model, [stack], headroom=1) == {"layers.0": 6 / 2}
+
+
 def test_calibration_holds_for_every_bucket():
     batches = [tensor(0, 5, (500, 500), 1, capacity=8), tensor(1, 60, (16, 16), 1, capacity=64)]
     model = Pyramid()
@@ -135,6 +156,7 @@ def test_bad_calibration_leaves_the_model_alone():
         (lambda: js.nn.calibrate(model, x), r"pass \[batch\]"),
         (lambda: js.nn.calibrate(model, [x], headroom=0.5), "at least 1"),
         (lambda: jax.jit(lambda x: js.nn.calibrate(model, [x]))(x), "under jit"),
+        (jax.jit(lambda: js.nn.calibrate(model, [x])), "under jit"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             call()

@@ -1,5 +1,6 @@
 """Capacities of layers: measuring them from data, and storing them."""
 
+import contextlib
 import math
 import numbers
 from collections.abc import Callable, Iterable, Mapping
@@ -129,25 +130,56 @@ def _run(model: nnx.Module, batch: Any, sizer: Callable[..., int]) -> Any:
     return copy(batch)  # type: ignore[operator]
 
 
+class _TracedCountError(Exception):
+    """A layer runs under ``jit``, ``scan``, ``remat`` or ``vmap``, where its count is not known."""
+
+
 def _measure(model: nnx.Module, batch: Any) -> dict[Any, int]:
-    """The count of each call of each layer."""
+    """The count of each call of each layer, or under ``(path, None)`` the most of any call."""
     counts = {}
 
     def sizer(call: tuple[str, int], _: int, needed: Callable[[], Array]) -> int:
         count = needed()
         if isinstance(count, jax.core.Tracer):
-            raise TypeError(
-                f"calibrate must read the count of layer {call[0]!r}, which runs under jit, scan, "
-                "remat or vmap. Calibrate outside jit, and with those transforms turned off; then "
-                "pass the result to set_capacities."
-            )
-        counts[call] = rows = int(count)
-        return 1 << max(rows - 1, 0).bit_length()  # few sizes, so that batches share compilations
+            raise _TracedCountError
+        counts[call] = int(count)
+        return _rounded_up(counts[call])
 
-    with options(on_fault="raise"):
-        check(batch)
+    check(batch)
+    with contextlib.suppress(_TracedCountError), options(on_fault="raise"):
         _run(model, batch, sizer)
-    return counts
+        return counts
+    return {(path, None): count for path, count in _measure_by_trial(model, batch).items()}
+
+
+def _measure_by_trial(model: nnx.Module, batch: Any) -> dict[str, int]:
+    """Each layer's largest count, from runs that report them, until none overflows."""
+    room: dict[str, int] = {}
+    reports: dict[str, list[Any]] = {}
+
+    def sizer(call: tuple[str, int], rows: int, needed: Callable[[], Array]) -> int:
+        found = reports.setdefault(call[0], [0])
+        jax.debug.callback(lambda count: found.append(count), needed())
+        return room.setdefault(call[0], _rounded_up(rows))
+
+    while True:
+        reports.clear()
+        with options(on_fault="flag"):
+            result = _run(model, batch, sizer)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(result)):
+            raise TypeError("calibrate reads counts on the host, so it cannot run under jit.")
+        jax.effects_barrier()
+        counts = {path: max(map(int, found)) for path, found in reports.items()}
+        short = {path: _rounded_up(count) for path, count in counts.items() if count > room[path]}
+        if not short:
+            check(result)
+            return counts
+        room.update(short)
+
+
+def _rounded_up(rows: int) -> int:
+    """A power of two: few sizes, so that batches share compilations."""
+    return 1 << max(rows - 1, 0).bit_length()
 
 
 def _solve(model: nnx.Module, shapes: list[tuple[Any, dict[Any, int]]]) -> dict[str, float]:
@@ -161,8 +193,9 @@ def _solve(model: nnx.Module, shapes: list[tuple[Any, dict[Any, int]]]) -> dict[
     def sweep(batch: Any, wanted: dict[Any, int], found: dict[str, float]) -> None:
         def sizer(call: tuple[str, int], rows: int, _: Any) -> int:
             path, rows = call[0], max(rows, 1)
-            found[path] = max(found.get(path, 0), wanted[call] / rows)
-            return max(wanted[call], asked_capacity(rows, None, ratios.get(path)) or 0)
+            target = wanted[call] if call in wanted else wanted[path, None]
+            found[path] = max(found.get(path, 0), target / rows)
+            return max(target, asked_capacity(rows, None, ratios.get(path)) or 0)
 
         jax.eval_shape(lambda: (_run(model, batch, sizer), None)[1])
 
