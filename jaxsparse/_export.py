@@ -69,7 +69,12 @@ def export(
         return jax.export.export(jax.jit(exported), platforms=platforms, disabled_checks=allowed)(
             *example_args
         )
-    except (NotImplementedError, ValueError) as error:
+    except Exception as error:
+        if type(error).__name__ == "TraceContextError":  # Flax's, which is not imported here
+            raise ValueError(
+                "An exported program cannot change the model's variables, as batch norm and "
+                "dropout do in training. Call model.eval() before exporting."
+            ) from error
         if not any(sign in str(error) for sign in ("host_callbacks", "the lowering platform")):
             raise
         raise ValueError(

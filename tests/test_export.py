@@ -121,3 +121,11 @@ def test_what_cannot_be_exported_says_why():
     assert js.export(
         lambda c: make(c).count, jnp.zeros((1, 1), int), platforms="tpu", portable=True
     )
+
+
+def test_a_model_exports_as_it_is_once_it_has_stopped_training():
+    model, x = js.nn.BatchNorm(1, epsilon=0, rngs=nnx.Rngs(0)), line({0: 1, 4: 3})
+    with pytest.raises(ValueError, match=r"model\.eval\(\)"):
+        js.export(model, x)
+    model.eval()
+    assert as_dict(reloaded(js.export(model, x)).call(x)) == {0: 1, 4: 3}
