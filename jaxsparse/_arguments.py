@@ -48,6 +48,7 @@ def is_sequence(value: Any) -> bool:
 
 def frozen(value: Any) -> Any:
     """``value`` with tuples for its lists and arrays, so that a layer can hold it as static."""
+    value = value.tolist() if isinstance(value, Array | np.ndarray | np.generic) else value
     return tuple(map(frozen, value)) if is_sequence(value) else value
 
 

@@ -167,3 +167,15 @@ def test_a_parameter_scales_a_tensor_from_either_side():
     x, gain = tensor(0, 3, (9,), 2, capacity=4), nnx.Param(jnp.array([2.0, 3.0]))
     for y in (x * gain, gain * x):
         assert_close(y.features, x.features * np.array([2, 3]))
+
+
+def test_static_arguments_may_be_arrays():
+    def run(voxelize, pool):
+        return pool(voxelize(js.collate([[[0.5]]], [[[1.0]]], buckets=[2]))[0])
+
+    voxelize = js.nn.Voxelize(jnp.array([0.5]), bounds=jnp.array([[0.0], [4.0]]))
+    assert nnx.eval_shape(run, voxelize, js.nn.MaxPool(np.array(2), 2)).spatial_shape == (4,)
+    model = nnx.eval_shape(
+        lambda: js.models.MinkUNet(1, 1, planes=(2, 2), depths=np.int64(2), rngs=nnx.Rngs(0))
+    )
+    assert len(model.encoder[0].layers) == 2

@@ -7,7 +7,7 @@ from flax import nnx
 from flax.typing import Dtype
 
 from jaxsparse import nn
-from jaxsparse._arguments import static_int
+from jaxsparse._arguments import is_sequence, static_int
 from jaxsparse._tensor import SparseTensor
 from jaxsparse.models.blocks import Builder
 from jaxsparse.ops.combine import concat
@@ -27,15 +27,15 @@ class UNet(nnx.Module):
         planes: Sequence[int],
         depths: int | Sequence[int],
     ) -> None:
-        depths = [depths] * len(planes) if isinstance(depths, int) else depths
-        if not len(planes) or len(planes) % 2 or len(depths) != len(planes):
+        blocks: Any = depths if is_sequence(depths) else [depths] * len(planes)
+        if not len(planes) or len(planes) % 2 or len(blocks) != len(planes):
             raise ValueError(
                 "planes must list a width for each stage down and each stage up, so an even "
-                f"number, and depths as many; got {len(planes)} planes and {len(depths)} depths."
+                f"number, and depths as many; got {len(planes)} planes and {len(blocks)} depths."
             )
         stages = [
             (static_int("planes", width), static_int("depths", depth))
-            for width, depth in zip(planes, depths, strict=True)
+            for width, depth in zip(planes, blocks, strict=True)
         ]
         levels = len(stages) // 2
         self.stem = stem
