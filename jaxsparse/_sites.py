@@ -191,6 +191,7 @@ def describe(sites: Sites, *more: str) -> str:
     ]
     record = getattr(sites.status, "record", None)
     if not is_concrete(record):
-        return ", ".join([*fields, "traced"])
+        gradient = getattr(record, "dtype", None) == jax.float0
+        return ", ".join([*fields, "a gradient" if gradient else "traced"])
     error = error_of(sites.status)
     return ", ".join([*fields, f"fault={str(error)!r}" if error else "ok"])

@@ -145,6 +145,8 @@ class Status:
 
 def is_concrete(value: Any) -> bool:
     """Whether ``value`` is an array whose contents the host can read."""
+    if getattr(value, "dtype", None) == jax.float0:  # the gradient of an integer, which has none
+        return False
     if isinstance(value, Array) and not isinstance(value, jax.core.Tracer):
         return not value.is_deleted()
     return isinstance(value, np.ndarray | np.generic)

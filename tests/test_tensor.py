@@ -166,3 +166,9 @@ def test_a_huge_default_warns_and_a_ratio_is_a_share_of_the_input():
         jax.eval_shape(lambda x: js.conv_transpose(x, kernel, 2, capacity_ratio=0.07), x).capacity
         == 7000
     )
+
+
+def test_the_gradient_of_a_whole_tensor_has_a_repr():
+    gradient = jax.grad(lambda x: x.features.sum(), allow_int=True)(line({0: 1}))
+    assert repr(gradient).startswith("SparseTensor(? of 1 rows, channels=1")
+    assert repr(gradient).endswith("a gradient)")
