@@ -102,19 +102,32 @@ def _require_fit(name: str, array: np.ndarray, dtype: np.dtype) -> None:
                 )
 
 
-def indices(name: str, value: Any) -> AnyArray:
-    """``value`` as int32. A traced value that does not fit saturates, and so is out of range."""
+def _used(array: np.ndarray, mask: Any) -> np.ndarray:
+    """The rows under ``mask``; or all, if it is absent, traced or (as is checked later) no mask."""
+    if mask is None or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(mask)):
+        return array
+    mask = np.asarray(mask)
+    return array[mask] if mask.dtype == bool and mask.shape == array.shape[:1] else array
+
+
+def indices(name: str, value: Any, mask: Any = None) -> AnyArray:
+    """``value`` as int32. A traced value that does not fit saturates, and so is out of range.
+
+    Rows that users' ``mask`` leaves out need not fit.
+    """
     array = as_array(value)
     if not jnp.issubdtype(array.dtype, jnp.integer) and array.size:
         raise TypeError(
             f"{name} must hold integers; got {array.dtype}. Cast it, or use jaxsparse.voxelize "
             "to turn positions into cells."
         )
+    if array.dtype == np.int32:
+        return array
     if isinstance(array, np.ndarray):
-        _require_fit(name, array, np.dtype(np.int32))
+        _require_fit(name, _used(array, mask), np.dtype(np.int32))
     elif array.size and not np.can_cast(array.dtype, np.int32):
         array = jnp.clip(array, max(np.iinfo(array.dtype).min, -MISSING), MISSING)
-    return array if array.dtype == np.int32 else array.astype(np.int32)
+    return array.astype(np.int32)
 
 
 def positions(name: str, array: AnyArray) -> tuple[int, int]:

@@ -31,7 +31,7 @@ class Cells(NamedTuple):
         """Checks users' ``batch`` and ``mask`` against the rows of ``coords``."""
         rows = len(coords)
         if batch is not None:
-            batch = _arguments.one_per_row("batch", _arguments.indices("batch", batch), rows)
+            batch = _arguments.one_per_row("batch", _arguments.indices("batch", batch, mask), rows)
         return cls(coords, batch, None if mask is None else _arguments.flags("mask", mask, (rows,)))
 
     def filled(self) -> tuple[Array, Array, Array]:

@@ -93,7 +93,7 @@ class SparseTensor:
             >>> x.coords[: x.count].tolist(), x.features[: x.count].tolist()
             ([[2], [3]], [[3.0], [10.0]])
         """
-        cells = _arguments.indices("coords", coords)
+        cells = _arguments.indices("coords", coords, mask)
         rows, ndim = _arguments.positions("coords", cells)
         values = _arguments.feature_rows("features", features, rows, "row of coords")
         capacity = rows if capacity is None else _arguments.static_int("capacity", capacity, 0)

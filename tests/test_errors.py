@@ -247,6 +247,13 @@ def test_host_values_are_checked_before_jax_narrows_them():
         make(jnp.array([[2**32 + 1]]), [[1.0]])
 
 
+def test_masked_rows_need_not_fit_in_int32():
+    wide = np.array([0, 2**62])
+    assert int(make(wide[:, None], VALUES[:2], batch=wide, mask=[True, False]).count) == 1
+    with pytest.raises(ValueError, match="does not fit"):
+        make(wide[:, None], VALUES[:2], mask=[False, True])
+
+
 def test_a_mean_of_labels_is_refused_where_they_differ():
     assert make([[0], [0]], [[4], [4]]).features.tolist() == [[4], [0]]
     with pytest.raises(ValueError, match="reduce='first'"):
