@@ -101,13 +101,12 @@ def _sort(
     coords, batch, rows, first, sizes, info = primitives.unique_sites(
         *operands, capacity=grid.seeds
     )
-    count, full = overflow(op, info, grid.seeds)
-    faults = [*earlier, outside, full]
+    count, status = overflow(op, info, grid.seeds, *earlier, outside)
     if reduce == "mean" and not jnp.issubdtype(features.dtype, jnp.inexact):
         differs = jnp.any(features != xla.take(features, xla.take(first, rows)), axis=1)
         row = jnp.min(rows, where=differs, initial=MISSING)
-        faults.append(fault(row != MISSING, Fault.INTEGER_MEAN, op, row))
-    return Sites(coords, batch, count, first_fault(*faults), grid), first, sizes, rows
+        status = first_fault(status, fault(row != MISSING, Fault.INTEGER_MEAN, op, row))
+    return Sites(coords, batch, count, status, grid), first, sizes, rows
 
 
 @functools.partial(jax.jit, static_argnames="reduce")

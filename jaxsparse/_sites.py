@@ -123,11 +123,15 @@ def inheriting(sites: Sites, *earlier: Status) -> Sites:
     return dataclasses.replace(here(sites), status=first_fault(*others, sites.status))
 
 
-def overflow(op: str, info: Array, capacity: int) -> tuple[Array, Status]:
-    """The count and status of new sites, from a kernel's (rows needed, box too wide)."""
+def overflow(op: str, info: Array, capacity: int, *earlier: Status) -> tuple[Array, Status]:
+    """The count and status of new sites, from a kernel's (rows needed, box too wide).
+
+    After a fault at least one row is live, to carry NaN through the ops that zero their padding.
+    """
     too_wide = fault(info[1] != 0, Fault.TOO_WIDE, op)
     too_many = fault(info[0] > capacity, Fault.OVERFLOW, op, info[0], capacity)
-    return jnp.minimum(info[0], capacity), first_fault(too_wide, too_many)
+    status = first_fault(*earlier, too_wide, too_many)
+    return jnp.clip(info[0], (~status.ok).astype(jnp.int32), capacity), status
 
 
 def require_batch_size(op: str, sites: Sites) -> int:

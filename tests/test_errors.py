@@ -230,6 +230,18 @@ def test_the_first_fault_travels_through_later_layers(backend):
     assert (error.value.needed, error.value.capacity) == (2, 1)
 
 
+def test_a_fault_that_leaves_no_site_still_gives_nan():
+    @jax.jit
+    def total(batch):
+        x = make(COORDS, VALUES, batch=batch, batch_size=2)
+        layer = js.nn.StridedConv(1, 1, 2, 2, ndim=1, rngs=nnx.Rngs(0))
+        return js.nn.relu(layer(x)).features.sum()
+
+    with js.options(on_fault="flag"):
+        assert np.isfinite(total(np.array([0, 0, 1])))
+        assert np.isnan(total(np.array([2, 2, 3])))
+
+
 @pytest.mark.parametrize("transform", [lambda f: f, jax.jit], ids=["eager", "jit"])
 def test_vmap_raises_only_for_a_real_fault(transform):
     run = transform(jax.vmap(lambda c: make(c, VALUES, capacity=2).count))

@@ -17,7 +17,7 @@ from jaxsparse._grid import Grid, grid_shape
 from jaxsparse._limits import MAX_AXES
 from jaxsparse._merge import Cells, samples, screen
 from jaxsparse._sites import Sites, overflow
-from jaxsparse._status import Status, first_fault, poisoned
+from jaxsparse._status import Status, poisoned
 from jaxsparse._tensor import Data
 from jaxsparse.ops.cells import Lattice
 
@@ -172,8 +172,7 @@ def _assign(
         max_voxels=max_voxels,
         batch_size=grid.batch_size,
     )
-    count, full = overflow(_OP, info, grid.seeds)
-    sites = Sites(coords, batch, count, first_fault(*earlier, outside, full), grid)
+    sites = Sites(coords, batch, *overflow(_OP, info, grid.seeds, *earlier, outside), grid)
     return sites, slots, sizes, info[2], info[3]
 
 
