@@ -30,7 +30,7 @@ def _arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--peers", metavar="PYTHON", help="an interpreter that has spconv or MinkowskiEngine")
     add("--tables", nargs="+", choices=TABLES, default=list(TABLES))
     add("--rows", default="", metavar="REGEX", help="measure only rows whose name matches")
-    add("--rounds", type=int, default=3, help="turns for each library; the best one counts")
+    add("--rounds", type=int, default=2, help="turns for each library; the best one counts")
     add("--no-plain-jax", action="store_true", help="leave out that backend, which is slow")
     add("--out", type=Path, default=Path("build/bench"), help="the folder for cpu.md and cpu.png")
     args = parser.parse_args(argv)

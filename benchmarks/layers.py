@@ -58,7 +58,7 @@ def _row(layer: Layer, scene: Scene, settings: Settings) -> Row:
     if settings.plain_jax:
         plain = _case(layer, scene, "xla")
         require_close(f"plain JAX, {layer}", plain.result(), expected)
-        seconds["plain JAX"] = plain.seconds()
+        seconds["plain JAX"] = plain.seconds(calls=1)
     figure = lead(seconds, "spconv")
     return Row(scene.name, str(layer), milliseconds(seconds), figure, at_least=_target(layer))
 

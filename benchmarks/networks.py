@@ -82,7 +82,7 @@ def _beside_peers(scene: Scene, mode: str, model: Any, settings: Settings) -> It
         # Rounding flips a few ReLUs, which the gradient at the far end of the network feels.
         require_close(f"{name}, MinkUNet18 {mode}", got, expected, 2e-2 if train else 1e-4)
         timers[name] = peer.timer()
-    seconds = race(timers, settings.rounds)
+    seconds = race(timers, (settings.rounds + 1) // 2)  # the peers take minutes
     target = 2.3 if train else 2.2
     yield Row(scene.name, mode, milliseconds(seconds), lead(seconds, *able), at_least=target)
     if train and sys.platform == "linux":
@@ -114,7 +114,7 @@ def _second_core(scene: Scene, mode: str, settings: Settings) -> Row:
                 process = stack.enter_context(worker(cores=cores))
                 process.call(*call)
                 timers[name, cores] = process.seconds
-        seconds = race(timers, 2 * settings.rounds)
+        seconds = race(timers, settings.rounds)
     gain = {name: seconds[name, 1] / seconds[name, 2] for name in cases}
     measured = milliseconds({"before": seconds["network", 1], "after": seconds["network", 2]})
     measured["matmul's gain"] = gain["matmul"]
@@ -126,7 +126,7 @@ def _double_capacity(scene: Scene, mode: str, settings: Settings) -> Row:
     model = _model(scene)
     tight, roomy = (step(scene, _MODES[mode], room, model) for room in (1, 2))
     require_close(f"double capacity, {mode}", roomy.result(), tight.result())
-    seconds = race({"before": tight.seconds, "after": roomy.seconds}, 2 * settings.rounds)
+    seconds = race({"before": tight.seconds, "after": roomy.seconds}, settings.rounds)
     figure = seconds["after"] / seconds["before"]
     return Row(scene.name, f"double capacity, {mode}", milliseconds(seconds), figure, at_most=1.2)
 
@@ -162,7 +162,7 @@ def _eager_layer(scene: Scene) -> Iterator[Row]:
         events.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(record)
-    typical = float(np.median([case.seconds(0) for _ in range(200)]))
+    typical = float(np.median([case.seconds(1, 0) for _ in range(200)]))
     name = f"eager {spec}, on {len(coords)} sites"
     yield Row(scene.name, name, {}, 1e3 * typical, " ms", at_most=0.3)
     yield Row(scene.name, "its recompiles", {}, sum("compile" in e for e in events), "", at_most=0)

@@ -5,7 +5,6 @@ import ctypes
 import dataclasses
 import gc
 import importlib
-import math
 import os
 import pickle
 import re
@@ -33,13 +32,17 @@ class Case:
     def result(self) -> Any:
         return self.read(self.run())
 
-    def seconds(self, duration: float = 0.05) -> float:
-        """The fastest of as many calls as start within ``duration``."""
-        best, end = math.inf, time.perf_counter() + duration
-        while (start := time.perf_counter()) < end or best == math.inf:
+    def seconds(self, calls: int = 2, duration: float = 0.05) -> float:
+        """The fastest of at least ``calls`` calls in a row, which last at least ``duration``.
+
+        The first call after another process had the machine meets cold caches and fresh memory.
+        """
+        times: list[float] = []
+        while len(times) < calls or sum(times) < duration:
+            start = time.perf_counter()
             self.run()
-            best = min(best, time.perf_counter() - start)
-        return best
+            times.append(time.perf_counter() - start)
+        return min(times)
 
     def peak_bytes(self) -> int:
         """How far one call raises the process's resident memory. Needs Linux and glibc."""
@@ -96,8 +99,8 @@ class Worker:
             raise RuntimeError(f"{function} failed in {self._process.args!r}:\n{failure}")
         return value
 
-    def seconds(self) -> float:
-        return self.call("seconds")
+    def seconds(self, calls: int = 2) -> float:
+        return self.call("seconds", calls)
 
 
 @contextlib.contextmanager

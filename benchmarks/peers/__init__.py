@@ -30,13 +30,13 @@ class Peer:
 
     def timer(self) -> Timer:
         """Times the case on all cores and on one, less a setting that is far behind at first."""
-        tries = {threads: self._seconds(threads) for threads in {1, cores()}}
-        near = [n for n, seconds in tries.items() if seconds < min(tries.values()) + 0.5]
-        return lambda: min(map(self._seconds, near))
+        tries = {threads: self._seconds(threads, calls=1) for threads in sorted({1, cores()})}
+        near = [n for n, seconds in tries.items() if seconds < min(tries.values()) + 0.25]
+        return lambda: min(*tries.values(), *map(self._seconds, near))
 
-    def _seconds(self, threads: int) -> float:
+    def _seconds(self, threads: int, calls: int = 2) -> float:
         self._use_threads(threads)
-        return self.process.seconds()
+        return self.process.seconds(calls)
 
     def _use_threads(self, threads: int) -> None:
         self.process.call("torch:set_num_threads", threads)

@@ -23,6 +23,13 @@ def implementation(
     An exported program runs elsewhere, so it may call a module that is missing here.
     """
     library = LIBRARIES[backend].get(platform)
+    # XLA copies well on a GPU, so only the CPU has kernels for these two.
+    if op == "concat" and library is not native.CPU:
+        return xla.concat
+    if op == "conv_back" and library is not native.CPU:
+        return functools.partial(
+            xla.conv_back, conv=implementation("conv", backend, platform, exporting)
+        )
     if library and (library.module or exporting):
         return functools.partial(library.call, op)
     if library:

@@ -39,12 +39,20 @@ def _conv(features: Any, kernel: Any, table: Any, *_: Any, **__: Any) -> Specs:
     return (Spec((table.shape[1], kernel.shape[2]), features.dtype),)
 
 
+def _conv_back(cotangent: Any, kernel: Any, table: Any, *_: Any, groups: int, **__: Any) -> Specs:
+    return (Spec((table.shape[1], groups * kernel.shape[1]), cotangent.dtype),)
+
+
 def _kernel_grad(x: Any, cotangent: Any, *_: Any, taps: int, groups: int, **__: Any) -> Specs:
     return (Spec((taps, x.shape[1] // groups, cotangent.shape[1]), x.dtype),)
 
 
 def _segment_sum(values: Any, *_: Any, capacity: int) -> Specs:
     return (Spec((capacity, values.shape[1]), values.dtype),)
+
+
+def _concat(_: Any, *parts: Any) -> Specs:
+    return (Spec((parts[0].shape[0], sum(part.shape[1] for part in parts)), parts[0].dtype),)
 
 
 def _channel_pair(x: Any, *_: Any) -> Specs:
@@ -65,8 +73,10 @@ RESULTS: dict[str, Callable[..., Specs]] = {
     "window_sites": _window_sites,
     "kernel_map": _kernel_map,
     "conv": _conv,
+    "conv_back": _conv_back,
     "kernel_grad": _kernel_grad,
     "segment_sum": _segment_sum,
+    "concat": _concat,
     "moments": _channel_pair,
     "affine": _affine,
     "affine_sums": _channel_pair,

@@ -9,7 +9,7 @@ last axis: tap ``run * width + b`` is present if bit ``b`` is set, and reads the
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -326,6 +326,23 @@ def conv(features: Array, kernel: Array, table: Array, count: Array, *, exact: b
     return (jnp.where(count < 0, jnp.nan, out).astype(features.dtype),)
 
 
+def conv_back(
+    cotangent: Array,
+    kernel: Array,
+    table: Array,
+    count: Array,
+    *,
+    groups: int,
+    exact: bool,
+    conv: Callable[..., Arrays] = conv,
+) -> Arrays:
+    """``conv`` with the taps of ``kernel`` in reverse order, and each group's matrix transposed."""
+    taps, group_in, _ = kernel.shape
+    by_group = kernel[::-1].reshape(taps, group_in, groups, -1)
+    transposed = jnp.transpose(by_group, (0, 3, 2, 1)).reshape(taps, -1, groups * group_in)
+    return conv(cotangent, transposed, table, count, exact=exact)
+
+
 def kernel_grad(
     features: Array,
     cotangent: Array,
@@ -354,6 +371,11 @@ def segment_sum(values: Array, rows: Array, *, capacity: int) -> Arrays:
     out = jnp.zeros((capacity, values.shape[1]), accumulator(values.dtype))
     out = out.at[rows].add(values.astype(out.dtype), mode="drop", wrap_negative_indices=False)
     return (out.astype(values.dtype),)
+
+
+def concat(count: Array, *parts: Array) -> Arrays:
+    """The live rows of ``parts`` side by side. A negative ``count`` marks a fault: all is NaN."""
+    return (jnp.where(count < 0, jnp.nan, masked(jnp.concatenate(parts, axis=1), count)),)
 
 
 def _wide(values: Array, count: Array) -> Array:

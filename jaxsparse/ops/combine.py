@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxsparse import primitives
-from jaxsparse._arguments import one_of
+from jaxsparse._arguments import is_float, one_of
 from jaxsparse._grid import Grid, asked_capacity
 from jaxsparse._limits import MISSING
 from jaxsparse._sites import Sites, arrays, common_sites, inheriting, overflow, require_same_grid
@@ -82,7 +82,11 @@ def concat(
 
 @jax.jit
 def _concat(features: list[Array], count: Array, status: Status) -> Array:
-    return poisoned(xla.masked(jnp.concatenate(features, axis=1), count), status)
+    dtype = jnp.result_type(*features)
+    if not is_float(dtype):
+        return poisoned(xla.masked(jnp.concatenate(features, axis=1), count), status)
+    parts = [part.astype(dtype) for part in features]
+    return primitives.concat(parts, jnp.where(status.ok, count, -1))
 
 
 def aligned(

@@ -4,7 +4,7 @@ from jaxsparse.primitives.base import Kernel
 from jaxsparse.primitives.conv import conv
 from jaxsparse.primitives.faults import enforce, share
 from jaxsparse.primitives.norm import affine, moments, normalize
-from jaxsparse.primitives.rows import segment_sum, take_rows
+from jaxsparse.primitives.rows import concat, segment_sum, take_rows
 
 # These take and give only integers, so they need no derivatives.
 unique_sites = Kernel("unique_sites")
@@ -14,6 +14,7 @@ kernel_map = Kernel("kernel_map")
 
 __all__ = [
     "affine",
+    "concat",
     "conv",
     "enforce",
     "hard_voxelize",

@@ -1,12 +1,12 @@
-"""The two bilinear primitives of every convolution. Their derivatives are these two again.
+"""The three bilinear primitives of every convolution. Their derivatives are these three again.
 
-Both take *links* after their two linear operands: the table and count of the output's rows, then
-those of the input's rows. The second pair is read only by derivatives.
+Each gives one of the output, the features' cotangent and the kernel's from the other two. They take
+*links* after their two linear operands: the table and count of the rows that they go through, then
+those of the other side's rows. The second pair is read only by derivatives.
 """
 
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array
 
 from jaxsparse.primitives.base import Function, Kernel, def_multilinear
@@ -19,6 +19,7 @@ class _Linked(Kernel):
 
 
 _conv = _Linked("conv")
+_conv_back = _Linked("conv_back")
 _kernel_grad = _Linked("kernel_grad")
 
 
@@ -27,18 +28,15 @@ def conv(features: Array, kernel: Array, *links: Array, exact: bool) -> Array:
     return _conv(features, kernel, *links, exact=exact)[0]
 
 
-def _conv_back(cotangent: Array, kernel: Array, links: Any, groups: int, **params: Any) -> Array:
-    """The convolution from the output's rows back to the input's."""
-    taps, group_in, _ = kernel.shape
-    by_group = kernel[::-1].reshape(taps, group_in, groups, -1)
-    transposed = jnp.transpose(by_group, (0, 3, 2, 1)).reshape(taps, -1, groups * group_in)
-    return _conv(cotangent, transposed, *links[2:], *links[:2], **params)[0]
+def _reversed(links: Any) -> tuple[Any, ...]:
+    return (*links[2:], *links[:2])
 
 
 def _conv_to_features(
     cotangent: Array, features: Any, kernel: Array, *links: Any, **params: Any
 ) -> Array:
-    return _conv_back(cotangent, kernel, links, features.aval.shape[1] // kernel.shape[1], **params)
+    groups = features.aval.shape[1] // kernel.shape[1]
+    return _conv_back(cotangent, kernel, *_reversed(links), groups=groups, **params)[0]
 
 
 def _conv_to_kernel(
@@ -49,10 +47,20 @@ def _conv_to_kernel(
     return _kernel_grad(features, cotangent, *links, taps=taps, groups=groups, **params)[0]
 
 
+def _back_to_output(
+    features: Array, _: Any, kernel: Array, *links: Any, groups: int, **params: Any
+) -> Array:
+    return _conv(features, kernel, *_reversed(links), **params)[0]
+
+
+def _back_to_kernel(features: Array, out: Array, kernel: Any, *links: Any, **params: Any) -> Array:
+    return _kernel_grad(features, out, *_reversed(links), taps=kernel.aval.shape[0], **params)[0]
+
+
 def _grad_to_features(
     kernel: Array, _: Any, out: Array, *links: Any, taps: int, groups: int, **params: Any
 ) -> Array:
-    return _conv_back(out, kernel, links, groups, **params)
+    return _conv_back(out, kernel, *_reversed(links), groups=groups, **params)[0]
 
 
 def _grad_to_output(
@@ -62,4 +70,5 @@ def _grad_to_output(
 
 
 def_multilinear(_conv, _conv_to_features, _conv_to_kernel)
+def_multilinear(_conv_back, _back_to_output, _back_to_kernel)
 def_multilinear(_kernel_grad, _grad_to_features, _grad_to_output)

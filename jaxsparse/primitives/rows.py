@@ -1,8 +1,9 @@
-"""Gathering rows and summing into rows. Each is the other's transpose.
+"""Joining rows, gathering them and summing into them. The last two are each other's transpose.
 
 XLA's own transpose of a gather adds with float atomics on a GPU, whose order changes between runs.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -18,6 +19,8 @@ _take = Kernel(
     lambda values, rows: (xla.take(values, rows),),
     lambda values, rows: (jax.ShapeDtypeStruct((*rows.shape, values.shape[1]), values.dtype),),
 )
+_concat = Kernel("concat")
+_concat.differentiate_definition()
 
 
 def take_rows(values: Array, rows: Array) -> Array:
@@ -30,6 +33,11 @@ def take_rows(values: Array, rows: Array) -> Array:
 def segment_sum(values: Array, rows: Array, capacity: int) -> Array:
     """Adds float ``values[n, channels]`` into ``rows[n]``, in input order."""
     return _sum(values, rows, capacity=capacity)[0]
+
+
+def concat(parts: Sequence[Array], count: Array) -> Array:
+    """Float ``parts[capacity, channels]`` side by side; all NaN if ``count`` is negative."""
+    return _concat(count, *parts)[0]
 
 
 def _take_transpose(cotangent: Array, values: Any, rows: Array, *, backend: str) -> Array:

@@ -191,6 +191,8 @@ def test_conv_and_kernel_grad(rng, dtype, groups, group_in, group_out, runs, wid
     static = {"taps": taps, "groups": groups, "exact": True}
     check_close("conv", features, kernel, table, np.int32(count), exact=True)
     check_close("kernel_grad", features, cotangent, table, np.int32(count), **static)
+    back = kernel.reshape(taps, group_out, groups * group_in)
+    check_close("conv_back", features, back, table, np.int32(count), groups=groups, exact=True)
 
 
 @pytest.mark.parametrize("in_rows", [0, 50])
@@ -227,6 +229,24 @@ def test_capacity_changes_no_bit(rng):
 def test_segment_sum(rng, dtype):
     rows = np.append(rng.integers(-5, 3005, 14_998), [INT_MIN, INT_MAX]).astype(np.int32)
     check_close("segment_sum", floats(rng, dtype, 15_000, 19), rows, capacity=3000)
+
+
+@pytest.mark.parametrize(("dtype", "channels"), list(zip(DTYPES, (4, 19, 6, 10), strict=True)))
+def test_concat(rng, dtype, channels):
+    parts = [floats(rng, dtype, 3000, width, live=2900) for width in (channels, 0, 33)]
+    for count in np.array([-1, 0, 2900, INT_MAX], np.int32):
+        check_close("concat", count, *parts)
+
+
+def test_large_padding_is_cleared_in_memory_that_was_in_use(rng):
+    def padded(_, x):
+        return native.CPU.call("concat", np.int32(3), x)[0]
+
+    x = floats(rng, "float32", 100_000, 32)
+    used = np.zeros_like(x)
+    used[::9973, 5] = 1  # most pages are zero already
+    out = jax.jit(padded, donate_argnums=0, keep_unused=True)(jnp.array(used), x)
+    np.testing.assert_array_equal(out, np.where(np.arange(len(x))[:, None] < 3, x, 0))
 
 
 @pytest.mark.parametrize(("dtype", "channels"), list(zip(DTYPES, (37, 3, 32, 21), strict=True)))

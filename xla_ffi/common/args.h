@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <string_view>
+#include <vector>
 
 namespace jaxsparse {
 
@@ -108,6 +109,9 @@ struct ConvArgs : ConvShape {
   void* out;             // [table.capacity, groups * group_out]; all NaN if the count is negative
 };
 
+// The shape is that of the way back, and `kernel` is [taps, group_out, groups * group_in].
+struct ConvBackArgs : ConvArgs {};
+
 struct KernelGradArgs : ConvShape {
   const void* features;   // [in_rows, groups * group_in]
   const void* cotangent;  // [table.capacity, groups * group_out]
@@ -159,6 +163,19 @@ struct AffineGradArgs : RowsShape {
   void* residual_out;  // or null
 };
 
+// Rows of floats that are only copied.
+struct ByteRows {
+  const char* data;
+  int64_t row_bytes;
+};
+
+struct ConcatArgs {
+  std::vector<ByteRows> parts;  // each of `capacity` rows
+  const int32_t* count;
+  char* out;  // all NaN if the count is negative
+  int64_t capacity;
+};
+
 struct RaiseArgs {
   const int32_t* status;  // [kStatusSize]
   int32_t* out;           // []: zero
@@ -168,7 +185,7 @@ struct RaiseArgs {
 // Throws the message of a faulted status, which must be in host memory.
 void RaiseIfFaulted(const int32_t* status, std::string_view messages);
 
-// The one list of ops: X(name in the FFI target, argument struct).
+// The ops of both platforms: X(name in the FFI target, argument struct).
 #define JAXSPARSE_OPS(X)             \
   X(unique_sites, UniqueSitesArgs)   \
   X(hard_voxelize, HardVoxelizeArgs) \
@@ -182,5 +199,8 @@ void RaiseIfFaulted(const int32_t* status, std::string_view messages);
   X(affine_sums, AffineSumsArgs)     \
   X(affine_grad, AffineGradArgs)     \
   X(raise_fault, RaiseArgs)
+
+// What XLA does well on a GPU is native only on the CPU.
+#define JAXSPARSE_CPU_OPS(X) X(concat, ConcatArgs) X(conv_back, ConvBackArgs)
 
 }  // namespace jaxsparse

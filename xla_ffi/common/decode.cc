@@ -120,19 +120,19 @@ Cells ReadCells(const Call& call) {
 }
 
 // Operands 0, 2 and 3 are the features, the table and the count.
-void ReadConvShape(const Call& call, const Buffer& kernel, ConvShape& shape) {
+void ReadConvShape(const Call& call, int64_t taps, int64_t group_in, int64_t out_channels,
+                   ConvShape& shape) {
   const Buffer features = Arg(call, 0, "features"), table = Arg(call, 2, "table");
   const int64_t runs = table.Dim(0), rows = table.Dim(1);
   shape.dtype = features.Float();
   shape.in_rows = features.Dim(0);
-  shape.taps = kernel.Dim(0);
-  shape.group_in = kernel.Dim(1);
-  Require(shape.taps > 0 && shape.group_in > 0 && kernel.Dim(2) > 0, "kernel", "is empty");
-  shape.groups = features.Dim(1) / shape.group_in;
-  Require(shape.groups > 0 && features.Dim(1) % shape.group_in == 0 &&
-              kernel.Dim(2) % shape.groups == 0,
+  shape.taps = taps;
+  shape.group_in = group_in;
+  Require(taps > 0 && group_in > 0 && out_channels > 0, "kernel", "is empty");
+  shape.groups = features.Dim(1) / group_in;
+  Require(shape.groups > 0 && features.Dim(1) % group_in == 0 && out_channels % shape.groups == 0,
           "kernel", "does not fit the channels of the features");
-  shape.group_out = kernel.Dim(2) / shape.groups;
+  shape.group_out = out_channels / shape.groups;
   Require(runs > 0 && shape.taps % runs == 0 && shape.taps / runs <= kMaxRunWidth, "table",
           "does not fit the taps of the kernel");
   shape.table = {table.As<Run>(Type::S32, {runs, rows, 2}), Arg(call, 3, "count").Ints({}), runs,
@@ -202,16 +202,27 @@ void Decode(const Call& call, KernelMapArgs& a) {
 
 void Decode(const Call& call, ConvArgs& a) {
   const Buffer features = Arg(call, 0, "features"), kernel = Arg(call, 1, "kernel");
-  ReadConvShape(call, kernel, a);
+  ReadConvShape(call, kernel.Dim(0), kernel.Dim(1), kernel.Dim(2), a);
   const Type type = features.type();
   a.features = features.As(type, {a.in_rows, a.groups * a.group_in});
   a.kernel = kernel.As(type, {a.taps, a.group_in, a.groups * a.group_out});
   a.out = Result(call, 0, "output").As(type, {a.table.capacity, a.groups * a.group_out});
 }
 
+void Decode(const Call& call, ConvBackArgs& a) {
+  const Buffer cotangent = Arg(call, 0, "cotangent"), kernel = Arg(call, 1, "kernel");
+  const Buffer out = Result(call, 0, "output");
+  Require(0 < kernel.Dim(1) && kernel.Dim(1) <= out.Dim(1), "kernel", "does not fit the output");
+  ReadConvShape(call, kernel.Dim(0), kernel.Dim(2) / (out.Dim(1) / kernel.Dim(1)), out.Dim(1), a);
+  const Type type = cotangent.type();
+  a.features = cotangent.As(type, {a.in_rows, a.groups * a.group_in});
+  a.kernel = kernel.As(type, {a.taps, a.group_out, a.groups * a.group_in});
+  a.out = out.As(type, {a.table.capacity, a.groups * a.group_out});
+}
+
 void Decode(const Call& call, KernelGradArgs& a) {
   const Buffer features = Arg(call, 0, "features"), kernel = Result(call, 0, "kernel");
-  ReadConvShape(call, kernel, a);
+  ReadConvShape(call, kernel.Dim(0), kernel.Dim(1), kernel.Dim(2), a);
   const Type type = features.type();
   a.features = features.As(type, {a.in_rows, a.groups * a.group_in});
   a.cotangent = Arg(call, 1, "cotangent").As(type, {a.table.capacity, a.groups * a.group_out});
@@ -261,6 +272,20 @@ void Decode(const Call& call, AffineGradArgs& a) {
   a.terms = Arg(call, 3, "terms").As(g.Accumulator(), {4, a.channels});
   a.out = Result(call, 0, "output").As(g.type(), {a.capacity, a.channels});
   a.residual_out = Result(call, 1, "residual").Optional(g.type(), a.capacity, a.channels);
+}
+
+void Decode(const Call& call, ConcatArgs& a) {
+  const Buffer out = Result(call, 0, "output");
+  a.capacity = out.Dim(0);
+  a.count = Arg(call, 0, "count").Ints({});
+  const int64_t bytes = out.Float() == DType::kF64 ? 8 : out.Float() == DType::kF32 ? 4 : 2;
+  int64_t channels = 0;
+  for (size_t index = 1; index < call.args.size(); ++index) {
+    const Buffer part = Arg(call, index, "features");
+    a.parts.push_back({part.As<char>(out.type(), {a.capacity, part.Dim(1)}), part.Dim(1) * bytes});
+    channels += part.Dim(1);
+  }
+  a.out = out.As<char>(out.type(), {a.capacity, channels});
 }
 
 void Decode(const Call& call, RaiseArgs& a) {

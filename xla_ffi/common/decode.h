@@ -20,6 +20,7 @@ struct Call {
 // Each throws std::invalid_argument on a call that does not fit its op.
 #define JAXSPARSE_DECLARE(name, Args) void Decode(const Call& call, Args& args);
 JAXSPARSE_OPS(JAXSPARSE_DECLARE)
+JAXSPARSE_CPU_OPS(JAXSPARSE_DECLARE)
 #undef JAXSPARSE_DECLARE
 
 // Decodes, then calls `kernel(args)`. No exception may reach XLA.

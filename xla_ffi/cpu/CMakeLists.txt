@@ -1,5 +1,5 @@
 add_library(jaxsparse_cpu STATIC
-  group_cells.cc handlers.cc hard_voxelize.cc isa.cc kernel_map.cc memory.cc threads.cc
+  concat.cc handlers.cc hard_voxelize.cc isa.cc kernel_map.cc memory.cc threads.cc
   unique_sites.cc window_sites.cc)
 target_link_libraries(jaxsparse_cpu PUBLIC jaxsparse_common)
 

@@ -30,6 +30,8 @@ struct Box {
 
   int64_t Extent(int column) const { return high[column] - low[column] + 1; }
 
+  bool Holds(int column, int64_t at) const { return (low[column] <= at) & (at <= high[column]); }
+
   bool Empty() const {
     for (int column = 0; column <= kMaxAxes; ++column) {
       if (Extent(column) <= 0) return true;
@@ -75,27 +77,43 @@ inline Box BoundingBox(const SitesIn& sites, int64_t count, int ndim) {
   return BoundingBox(sites.coords, sites.batch, count, ndim, nullptr);
 }
 
-// Numbers the cells of a box in row order. Keys wrap around if the box is too large for them.
-template <class Key>
-struct KeyOrder {
-  explicit KeyOrder(const Box& box) {
-    Key cells = 1;
+// Keys that sort in row order: a bit field for each column, counted from a box's low corner.
+struct Fields {
+  // Room for the cells of `box`, above `spare` low bits.
+  Fields(const Box& box, int spare) : total(spare) {
     for (int column = kMaxAxes; column >= 0; --column) {
-      steps[column] = cells;
-      origin += static_cast<Key>(box.low[column]) * cells;
-      cells *= static_cast<Key>(box.Extent(column));
+      shift[column] = total;
+      total += BitWidth(box.Extent(column) - 1);
+      mask[column] = (int64_t{1} << (total - shift[column])) - 1;
     }
   }
 
-  template <class Coord>
-  Key operator()(int32_t sample, const Coord* cell, int ndim) const {
-    Key key = static_cast<Key>(sample) * steps[0] - origin;
-    for (int axis = 0; axis < ndim; ++axis) key += static_cast<Key>(cell[axis]) * steps[1 + axis];
+  template <class Key>
+  int64_t Get(Key key, int column) const {
+    return static_cast<int64_t>(key >> shift[column]) & mask[column];
+  }
+
+  template <class Key, class Axes>
+  Key Pack(const int32_t* coords, const int32_t* batch, int64_t row, const Columns& low,
+           Axes axes) const {
+    Key key = static_cast<Key>(batch[row] - low[0]) << shift[0];
+#pragma GCC unroll 4
+    for (int axis = 0; axis < Axes::value; ++axis) {
+      key |= static_cast<Key>(coords[row * axes + axis] - low[1 + axis]) << shift[1 + axis];
+    }
     return key;
   }
 
-  Key steps[kMaxAxes + 1];
-  Key origin = 0;
+  template <class Key, class Axes>
+  void Unpack(Key key, const Columns& low, const SitesOut& sites, int64_t row, Axes axes) const {
+    sites.batch[row] = static_cast<int32_t>(Get(key, 0) + low[0]);
+#pragma GCC unroll 4
+    for (int axis = 0; axis < Axes::value; ++axis) {
+      sites.coords[row * axes + axis] = static_cast<int32_t>(Get(key, 1 + axis) + low[1 + axis]);
+    }
+  }
+
+  int64_t shift[kMaxAxes + 1], mask[kMaxAxes + 1], total;
 };
 
 // Zeroes the rows of `sites` from `count` on.

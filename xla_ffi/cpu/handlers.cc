@@ -46,12 +46,13 @@ ffi::Error Handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::Remain
       name, Handle<Args>,            \
       ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
 JAXSPARSE_OPS(JAXSPARSE_DEFINE)
+JAXSPARSE_CPU_OPS(JAXSPARSE_DEFINE)
 
 }  // namespace
 
 std::vector<std::pair<const char*, void*>> Handlers() {
 #define JAXSPARSE_ENTRY(name, Args) {#name, reinterpret_cast<void*>(name)},
-  return {JAXSPARSE_OPS(JAXSPARSE_ENTRY)};
+  return {JAXSPARSE_OPS(JAXSPARSE_ENTRY) JAXSPARSE_CPU_OPS(JAXSPARSE_ENTRY)};
 }
 
 }  // namespace jaxsparse::cpu

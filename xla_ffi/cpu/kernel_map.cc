@@ -35,6 +35,29 @@ Boxes FindBoxes(const KernelMapArgs& a, int64_t fine_count) {
   return boxes;
 }
 
+// Numbers the cells of a box in row order. Keys wrap around if the box is too large for them.
+template <class Key>
+struct KeyOrder {
+  explicit KeyOrder(const Box& box) {
+    Key cells = 1;
+    for (int column = kMaxAxes; column >= 0; --column) {
+      steps[column] = cells;
+      origin += static_cast<Key>(box.low[column]) * cells;
+      cells *= static_cast<Key>(box.Extent(column));
+    }
+  }
+
+  template <class Coord>
+  Key operator()(int32_t sample, const Coord* cell, int ndim) const {
+    Key key = static_cast<Key>(sample) * steps[0] - origin;
+    for (int axis = 0; axis < ndim; ++axis) key += static_cast<Key>(cell[axis]) * steps[1 + axis];
+    return key;
+  }
+
+  Key steps[kMaxAxes + 1];
+  Key origin = 0;
+};
+
 template <class Key>
 class Search {
  public:
@@ -97,16 +120,13 @@ class Search {
   // Lists the rows that can reach the fine box, and their keys. Returns how many.
   template <class Axes>
   int PackCoarse(int64_t begin, int64_t end, Axes axes, Key* bases, int32_t* rows) const {
-    const auto reaches = [&](int column, int64_t value) {
-      return reaching_.low[column] <= value && value <= reaching_.high[column];
-    };
     int size = 0;
     for (int64_t row = begin; row < end; ++row) {
       int64_t cell[axes];
-      bool inside = reaches(0, a_.coarse.batch[row]);
+      bool inside = reaching_.Holds(0, a_.coarse.batch[row]);
       for (int axis = 0; axis < axes; ++axis) {
         cell[axis] = a_.coarse.coords[row * axes + axis] * a_.strides[axis];
-        inside &= reaches(1 + axis, cell[axis]);
+        inside &= reaching_.Holds(1 + axis, cell[axis]);
       }
       bases[size] = order_(a_.coarse.batch[row], cell, axes);
       rows[size] = static_cast<int32_t>(row);

@@ -11,6 +11,7 @@ void Run(const UniqueSitesArgs& args, const Threads& threads);
 void Run(const HardVoxelizeArgs& args, const Threads& threads);
 void Run(const WindowSitesArgs& args, const Threads& threads);
 void Run(const KernelMapArgs& args, const Threads& threads);
+void Run(const ConcatArgs& args, const Threads& threads);
 
 // The ops on features. Each file of vector/ is compiled once per `Isa`, and specializes this.
 template <Isa isa, class Args>
@@ -20,6 +21,14 @@ void RunOn(const Args& args, const Threads& threads);
 [[gnu::always_inline]] inline int64_t LiveRows(const int32_t* count, int64_t capacity) {
   return *count < 0 ? 0 : *count < capacity ? *count : capacity;
 }
+
+// A negative count marks a fault, and bytes of all ones are NaN in every float type.
+[[gnu::always_inline]] inline int PaddingByte(const int32_t* count) {
+  return *count < 0 ? 0xff : 0;
+}
+
+// What one task of a pass over memory takes on.
+inline constexpr int64_t kTaskBytes = 256 << 10;
 
 [[gnu::always_inline]] inline int64_t CeilDiv(int64_t a, int64_t b) { return (a + b - 1) / b; }
 

@@ -1,7 +1,6 @@
 #include "cpu/memory.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <array>
@@ -53,9 +52,10 @@ class Shelf {
 void WillWrite([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 #ifdef MADV_HUGEPAGE
   if (bytes < kHugePage) return;
-  static const uintptr_t page = sysconf(_SC_PAGESIZE);
-  const uintptr_t address = reinterpret_cast<uintptr_t>(data), lead = address % page;
-  madvise(reinterpret_cast<void*>(address - lead), lead + bytes, MADV_HUGEPAGE);  // only a hint
+  // Rounded outwards, or the small pages at both ends would cost as much as all the huge ones.
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data), lead = address % kHugePage;
+  const int64_t length = (lead + bytes + kHugePage - 1) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(address - lead), length, MADV_HUGEPAGE);  // only a hint
 #endif
 }
 

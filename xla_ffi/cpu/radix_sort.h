@@ -9,12 +9,10 @@
 
 namespace jaxsparse::cpu {
 
-// Fewer are done sooner by the core whose cache holds them.
-inline constexpr int64_t kWordsPerThread = 1 << 17;
-
 // Sorts the first `size` words stably by their bits [low, high). Higher bits must be zero.
 template <class Word>
 void RadixSort(Scratch<Word>& words, int64_t size, int low, int high, const Threads& threads) {
+  constexpr int64_t kWordsPerThread = 1 << 17;  // fewer sort faster in one core's cache
   if (high == low || std::is_sorted(words.data(), words.data() + size)) return;
   const int passes = CeilDiv(high - low, std::clamp(BitWidth(size), 4, 11));
   const int bits = CeilDiv(high - low, passes);

@@ -82,23 +82,15 @@ Boxes FindBoxes(const WindowSitesArgs& a, int64_t count) {
   return {in, out, escapes || out.Volume() == kMaxCells};
 }
 
-// A key has a bit field per column, wide enough for either box.
-struct Fields {
-  explicit Fields(const Boxes& boxes) {
-    for (int column = kMaxAxes; column >= 0; --column) {
-      shift[column] = total;
-      bits[column] = BitWidth(std::max(boxes.in.Extent(column), boxes.out.Extent(column)) - 1);
-      total += bits[column];
-    }
+// Wide enough for either box. The output has under 2^62 cells, and each axis of the input is under
+// 2^15 times as long, so 128 bits always do.
+Fields FieldsFor(const Boxes& boxes) {
+  Box both;
+  for (int column = 0; column <= kMaxAxes; ++column) {
+    both.high[column] = std::max(boxes.in.Extent(column), boxes.out.Extent(column)) - 1;
   }
-
-  template <class Key>
-  int64_t Get(Key key, int column) const {
-    return static_cast<int64_t>(key >> shift[column]) & ((int64_t{1} << bits[column]) - 1);
-  }
-
-  int shift[kMaxAxes + 1], bits[kMaxAxes + 1], total = 0;
-};
+  return {both, 0};
+}
 
 template <class Key>
 int64_t Merge(Scratch<Key>& keys, int64_t size, const Fields& fields, const Threads& threads) {
@@ -120,17 +112,16 @@ int64_t Expand(const WindowSitesArgs& a, int64_t count, const Boxes boxes, const
   const bool to_fine = a.transposed;
   Scratch<Key> keys(count);
   int64_t size = 0;
-  for (int64_t row = 0; row < count; ++row) {
-    Key key = 0;
-    bool inside = true;
-    for (int column = 0; column <= ndim; ++column) {
-      const int64_t value = column ? a.in.coords[row * ndim + column - 1] : a.in.batch[row];
-      inside &= boxes.in.low[column] <= value && value <= boxes.in.high[column];
-      key |= static_cast<Key>(value - boxes.in.low[column]) << fields.shift[column];
+  WithAxes(ndim, [&](auto axes) {
+    for (int64_t row = 0; row < count; ++row) {
+      keys[size] = fields.Pack<Key>(a.in.coords, a.in.batch, row, boxes.in.low, axes);
+      bool inside = true;
+      for (int axis = 0; axis < axes; ++axis) {
+        inside &= boxes.in.Holds(1 + axis, a.in.coords[row * axes + axis]);
+      }
+      size += inside;
     }
-    keys[size] = key;
-    size += inside;
-  }
+  });
 
   for (int column = ndim; column > 0; --column) {
     const Axis window(a, column - 1);
@@ -153,15 +144,11 @@ int64_t Expand(const WindowSitesArgs& a, int64_t count, const Boxes boxes, const
     size = column == 1 || found > 2.5 * count ? Merge(keys, found, fields, threads) : found;
   }
 
-  threads.ForRanges(
-      std::min(size, a.out.capacity), kWordsPerThread, [&](int64_t begin, int64_t end) {
-        for (int64_t row = begin; row < end; ++row) {
-          for (int column = 0; column <= ndim; ++column) {
-            (column ? a.out.coords[row * ndim + column - 1] : a.out.batch[row]) =
-                static_cast<int32_t>(fields.Get(keys[row], column) + boxes.out.low[column]);
-          }
-        }
-      });
+  WithAxes(ndim, [&](auto axes) {
+    for (int64_t row = 0; row < std::min(size, a.out.capacity); ++row) {
+      fields.Unpack(keys[row], boxes.out.low, a.out, row, axes);
+    }
+  });
   return size;
 }
 
@@ -172,8 +159,7 @@ void Run(const WindowSitesArgs& a, const Threads& threads) {
   const Boxes boxes = FindBoxes(a, count);
   int64_t needed = 0;
   if (!boxes.too_wide && !boxes.in.Empty() && !boxes.out.Empty()) {
-    // The output has under 2^62 cells, and each axis of the input is under 2^15 times as long.
-    const Fields fields(boxes);
+    const Fields fields = FieldsFor(boxes);
     needed = fields.total < 64 ? Expand<uint64_t>(a, count, boxes, fields, threads)
                                : Expand<Wide>(a, count, boxes, fields, threads);
   }

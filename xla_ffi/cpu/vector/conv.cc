@@ -104,9 +104,9 @@ class Convolution {
         started_(workers_, tile_rows_),
         lists_(workers_, PairLister::WordsFor(tile_rows_)) {}
 
-  void Run(const Threads& threads) const {
+  void Run(bool back, const Threads& threads) const {
     threads.ForRanges(a_.taps, CeilDiv(1 << 16, c_.TapSize()), [&](int64_t begin, int64_t end) {
-      for (int64_t tap = begin; tap < end; ++tap) PackWeights(tap);
+      for (int64_t tap = begin; tap < end; ++tap) PackWeights(tap, back);
     });
     threads.For(CeilDiv(count_, tile_rows_), [&](int64_t tile, int worker) {
       RunTile(tile * tile_rows_, Min((tile + 1) * tile_rows_, count_), worker);
@@ -127,14 +127,23 @@ class Convolution {
     return &weights_[tap * c_.TapSize() + (group * c_.padded + column) * c_.depth];
   }
 
-  void PackWeights(int64_t tap) const {
-    const S* const kernel = static_cast<const S*>(a_.kernel) + tap * c_.depth * c_.out;
-    for (int64_t group = 0; group < c_.groups; ++group) {
-      ForPanels<T>(c_.padded, [&](int64_t column, int64_t vectors) {
-        const int64_t size = vectors * kLanes<T>;
-        for (int64_t k = 0; k < c_.depth; ++k) {
-          WidenRow(kernel + k * c_.out + group * c_.width + column, Min(size, c_.width - column),
-                   Weights(tap, group, column) + k * size);
+  void PackWeights(int64_t tap, bool back) const {
+    const Channels<T> c = c_;
+    const S* const kernel =
+        static_cast<const S*>(a_.kernel) + (back ? a_.taps - 1 - tap : tap) * c.depth * c.out;
+    for (int64_t group = 0; group < c.groups; ++group) {
+      ForPanels<T>(c.padded, [&](int64_t column, int64_t vectors) {
+        const int64_t size = vectors * kLanes<T>, width = Min(size, c.width - column);
+        T* const panel = Weights(tap, group, column);
+        for (int64_t k = 0; k < c.depth; ++k) {
+          if (back && !c.depthwise) {
+            S row[kMostVectors * kLanes<T>];
+            const S* const from = kernel + column * c.in + group * c.depth + k;
+            for (int64_t i = 0; i < width; ++i) row[i] = from[i * c.in];
+            WidenRow(row, width, panel + k * size);
+          } else {
+            WidenRow(kernel + k * c.out + group * c.width + column, width, panel + k * size);
+          }
         }
       });
     }
@@ -206,19 +215,28 @@ class Convolution {
   const PerWorker<uint32_t> lists_;
 };
 
-}  // namespace
-
-template <>
-void RunOn<kIsa>(const ConvArgs& a, const Threads& threads) {
+void Convolve(const ConvArgs& a, bool back, const Threads& threads) {
   WithType(a.dtype, [&](auto stored) {
     using S = decltype(stored);
     const int64_t count = LiveRows(a.table.count, a.table.capacity);
     const int64_t row_bytes = a.groups * a.group_out * sizeof(S);
     WillWrite(a.out, a.table.capacity * row_bytes);
-    if (count) Convolution<S>(a, count, threads).Run(threads);
-    const int padding = *a.table.count < 0 ? 0xff : 0;  // all ones is NaN in every float type
+    if (count) Convolution<S>(a, count, threads).Run(back, threads);
+    const int padding = PaddingByte(a.table.count);
     FillBytes(a.out, count * row_bytes, a.table.capacity * row_bytes, padding, threads);
   });
+}
+
+}  // namespace
+
+template <>
+void RunOn<kIsa>(const ConvArgs& a, const Threads& threads) {
+  Convolve(a, false, threads);
+}
+
+template <>
+void RunOn<kIsa>(const ConvBackArgs& a, const Threads& threads) {
+  Convolve(a, true, threads);
 }
 
 }  // namespace jaxsparse::cpu

@@ -6,8 +6,9 @@
 namespace jaxsparse::cpu {
 namespace {
 
-// Rows per task: about 256 KiB of float32.
-inline int64_t TaskRows(const RowsShape& shape) { return CeilDiv(1 << 16, Max(shape.channels, 1)); }
+inline int64_t TaskRows(const RowsShape& shape) {
+  return CeilDiv(kTaskBytes, sizeof(float) * Max(shape.channels, 1));
+}
 
 // Calls `body(index, channel, lanes)` on each vector of the live rows.
 template <class S, class Body>

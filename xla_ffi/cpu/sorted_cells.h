@@ -1,0 +1,79 @@
+// Sorting cells and finding their repeats.
+#pragma once
+
+#include "cpu/box.h"
+#include "cpu/radix_sort.h"
+
+namespace jaxsparse::cpu {
+
+// The valid cells in row order, as groups of equal ones. A word is a cell's key above the index of
+// its input, so that one array is sorted, and each group lists its inputs in order.
+template <class Word, class Axes>
+class SortedCells {
+ public:
+  // `group_of`, unless it is null, gets the group of each valid input.
+  SortedCells(const Cells cells, const Box box, const Fields fields, int32_t* group_of,
+              const Threads& threads)
+      : fields_(fields),
+        low_(box.low),
+        index_mask_((int64_t{1} << fields.shift[kMaxAxes]) - 1),
+        words_(cells.size),
+        starts_(cells.size + 1) {
+    int64_t size = 0, groups = 0;
+    Word* const unsorted = words_.data();
+    for (int64_t i = 0; i < cells.size; ++i) {
+      unsorted[size] = fields.Pack<Word>(cells.coords, cells.batch, i, box.low, Axes{}) | i;
+      size += cells.valid[i] != 0;
+    }
+    RadixSort(words_, size, fields.shift[kMaxAxes], fields.total, threads);
+    Word previous = ~Word{0};
+    for (int64_t i = 0; i < size; ++i) {
+      starts_[groups] = static_cast<int32_t>(i);
+      groups += (words_[i] ^ previous) > index_mask_;
+      previous = words_[i];
+      if (group_of) group_of[Input(i)] = static_cast<int32_t>(groups - 1);
+    }
+    starts_[groups] = static_cast<int32_t>(size);
+    groups_ = groups;
+  }
+
+  int64_t Groups() const { return groups_; }
+
+  // Group g takes up the places from Start(g) to Start(g + 1).
+  int32_t Start(int64_t group) const { return starts_[group]; }
+  int32_t Size(int64_t group) const { return starts_[group + 1] - starts_[group]; }
+  int32_t Input(int64_t place) const { return static_cast<int32_t>(words_[place] & index_mask_); }
+  int32_t First(int64_t group) const { return Input(Start(group)); }
+
+  void WriteSite(int64_t group, const SitesOut& sites, int64_t row) const {
+    fields_.Unpack(words_[Start(group)], low_, sites, row, Axes{});
+  }
+
+ private:
+  const Fields fields_;
+  const Columns low_;
+  const uint64_t index_mask_;
+  Scratch<Word> words_;
+  Scratch<int32_t> starts_;
+  int64_t groups_;
+};
+
+// Calls `body(sorted cells, whether their box is too wide)`. A box that is too wide gives no
+// groups.
+template <class Body>
+void WithSortedCells(Cells cells, int32_t* group_of, const Threads& threads, const Body& body) {
+  Box box = BoundingBox(cells.coords, cells.batch, cells.size, cells.ndim, cells.valid);
+  const bool too_wide = box.Volume() == kMaxCells;
+  if (too_wide || box.Empty()) cells.size = 0, box = {};
+  const Fields fields(box, BitWidth(cells.size));
+  WithAxes(cells.ndim, [&](auto axes) {
+    using Axes = decltype(axes);
+    if (fields.total < 64) {
+      body(SortedCells<uint64_t, Axes>(cells, box, fields, group_of, threads), too_wide);
+    } else {
+      body(SortedCells<Wide, Axes>(cells, box, fields, group_of, threads), too_wide);
+    }
+  });
+}
+
+}  // namespace jaxsparse::cpu
