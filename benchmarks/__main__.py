@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             if tables[name]:
                 parts.append(report.table(TABLES[name].__doc__ or name, tables[name]))
                 print(parts[-1], end="", flush=True)
-    (args.out / "cpu.md").write_text("".join(parts))
+            (args.out / "cpu.md").write_text("".join(parts))
     drawn = report.chart(tables, args.out / "cpu.png")
     print(f"\nWrote {args.out / 'cpu.md'}" + (" and cpu.png" if drawn else ""))
 

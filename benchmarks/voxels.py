@@ -15,26 +15,38 @@ _SIZE, _BOUNDS = (0.05, 0.05, 0.1), ((0, -40, -3), (70.4, 40, 1))
 _LIMITS: dict[str, Any] = {"max_points": 5, "max_voxels": 40_000}
 
 
-def _with_numpy(points: np.ndarray, size: float) -> tuple[np.ndarray, ...]:
-    """Means by ``np.unique`` of packed keys, which is many times faster than with ``axis=0``."""
-    cells = np.floor(np.ascontiguousarray(points[:, :3].T) / np.float32(size)).astype(np.int64)
+def _unique_rows(cells: np.ndarray) -> tuple[np.ndarray, ...]:
+    return np.unique(cells.T, axis=0, return_inverse=True, return_counts=True)
+
+
+def _unique_keys(cells: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The same from one integer a cell, which is many times faster."""
     low = cells.min(1, keepdims=True)
     shape = tuple(cells.max(1) - low[:, 0] + 1)
     keys = np.ravel_multi_index(tuple(cells - low), shape)
     keys, rows, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-    means = np.stack([np.bincount(rows, column) / sizes for column in points.T], axis=1)
-    return (np.unravel_index(keys, shape) + low).T, means, rows
+    return (np.unravel_index(keys, shape) + low).T, rows, sizes
 
 
-def _mean(points: np.ndarray, size: float, settings: Settings) -> dict[str, float]:
+_ROUTES = {
+    "voxelize, over np.unique of rows": _unique_rows,
+    "voxelize, over np.unique of keys": _unique_keys,
+}
+
+
+def _mean(points: np.ndarray, size: float, unique: Any, settings: Settings) -> dict[str, float]:
+    def with_numpy() -> tuple[np.ndarray, ...]:
+        cells = np.floor(np.ascontiguousarray(points[:, :3].T) / np.float32(size))
+        coords, rows, sizes = unique(cells.astype(np.int64))
+        return coords, np.stack([np.bincount(rows, column) / sizes for column in points.T], 1), rows
+
     ours = jitted(
         lambda points: js.voxelize(points[:, :3], points, size),
         points,
         read=lambda result: (*live_rows(result[0]), result[1]),
     )
-    theirs = Case(lambda: _with_numpy(points, size), tuple)
-    require_close("voxelize", ours.result(), theirs.result())
-    return race({"jaxsparse": ours.seconds, "NumPy": theirs.seconds}, 4 * settings.rounds)
+    require_close("voxelize", ours.result(), with_numpy())
+    return race({"jaxsparse": ours.seconds, "NumPy": Case(with_numpy).seconds}, 4 * settings.rounds)
 
 
 def _hard(points: np.ndarray, settings: Settings) -> dict[str, float]:
@@ -56,9 +68,9 @@ def measure(settings: Settings) -> Iterator[Row]:
     scene = settings.scenes[0]
     positions = scene.points - scene.points.mean(0).round(-2)  # survey coordinates need an origin
     points = np.column_stack([positions, normal(len(positions))]).astype(np.float32)
-    if settings.wants("voxelize"):
-        seconds = _mean(points, scene.voxel_size, settings)
-        yield Row(scene.name, "voxelize", milliseconds(seconds), lead(seconds, "NumPy"), at_least=5)
+    for name in filter(settings.wants, _ROUTES):
+        seconds = _mean(points, scene.voxel_size, _ROUTES[name], settings)
+        yield Row(scene.name, name, milliseconds(seconds), lead(seconds, "NumPy"), at_least=5)
     if settings.wants("hard_voxelize"):
         seconds = _hard(points, settings)
         figure = lead(seconds, "spconv")
