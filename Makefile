@@ -52,6 +52,24 @@ docs: $(VENV)/.project $(VENV)/.extra-docs  ## Build the manual and the API refe
 dist-check: $(VENV)/.extra-dist  ## Build the packages, and run the demo from each in a clean place
 	tools/dist_check.sh $(abspath $(PY))
 
+.PHONY: gpu-check gpu-bundle gpu-counts sanitize sanitize-quick
+
+# No set-up here: it runs in the card's own Python, perhaps with no network. See docs/gpu.md.
+gpu-check:  ## Check and time the CUDA kernels on a card: make gpu-check [ARGS="--rehearse"]
+	$(PYTHON) -m benchmarks.gpu.check $(ARGS)
+
+gpu-bundle:  ## Pack the peers and the test data for a card's machine that has no network
+	$(PYTHON) -m benchmarks.gpu.bundle $(ARGS)
+
+gpu-counts: $(VENV)/.project $(VENV)/.extra-demo emulator  ## Count the CUDA kernels' work
+	JAXSPARSE_EMULATOR=$(BUILD)/emulator/lib $(PY) -m benchmarks.gpu.counts $(ARGS)
+
+sanitize: $(VENV)/.tools  ## Fuzz the native kernels under ASan, UBSan and TSan
+	tests/drivers/sanitize.sh $(abspath $(PY)) $(BUILD)/sanitize full
+
+sanitize-quick: $(VENV)/.tools
+	tests/drivers/sanitize.sh $(abspath $(PY)) $(BUILD)/sanitize-quick quick
+
 clean:
 	rm -rf build dist site .venv .venv-newest .venv-peers
 

@@ -35,7 +35,7 @@ void ThinGrad(Context& context, const KernelGradArgs& a) {
   using Acc = Accumulator<T>;
   const int64_t channels = a.groups * a.group_out;
   const Columns<N> columns(a.group_in * channels);
-  const RowSplit split(a.taps * columns.slabs);
+  const RowSplit split(a.taps * columns.slabs, 1);
   Acc* partial = AllocateParts<T>(context, a, split);
   const int64_t blocks = split.Splits(a.table.capacity) * a.taps * columns.slabs;
   Launch(context, blocks, Columns<N>::template kSumBytes<Acc>, [=] __device__() {
@@ -72,7 +72,7 @@ void Multiply(Context& context, const KernelGradArgs& a) {
   const int in_tiles = static_cast<int>(CeilDiv(a.group_in, Kernel::kChannels));
   const int out_tiles = static_cast<int>(CeilDiv(a.group_out, Kernel::kChannels));
   const int64_t blocks = a.taps * a.groups * in_tiles * out_tiles;
-  const RowSplit split(blocks);
+  const RowSplit split(blocks, Kernel::kChannels);
   Accumulator<T>* partial = AllocateParts<T>(context, a, split);
   const GradJob job{
       a,

@@ -105,20 +105,25 @@ constexpr int ChooseGradTile(const ConvShape& s) {
   return best;
 }
 
-// The kernel gradient cuts the rows into parts, for several waves of blocks: taps differ widely in
-// their number of pairs.
+// The kernel gradient cuts the rows into parts. Short ones fill the card once. Since taps differ
+// widely in their number of pairs, several waves of blocks are better still, but only if each part
+// is long enough to be worth writing out its sums.
 struct RowSplit {
-  static constexpr int kMaxBlocks = 1056;
+  static constexpr int kWave = 264;  // blocks
+  static constexpr int kMaxWaves = 4;
   static constexpr int kMaxSplits = 128;
-  static constexpr int kMinRows = 512;
+  static constexpr int kShortRows = 512;
 
-  int most;
+  int long_rows, one_wave, most;
 
-  constexpr explicit RowSplit(int64_t blocks_per_split)
-      : most(static_cast<int>(Clamp(kMaxBlocks / blocks_per_split, 1, kMaxSplits))) {}
+  constexpr RowSplit(int64_t blocks_per_split, int tile_channels)
+      : long_rows(Max(16 * tile_channels, kShortRows)),
+        one_wave(static_cast<int>(kWave / blocks_per_split)),
+        most(static_cast<int>(Clamp(kMaxWaves * kWave / blocks_per_split, 1, kMaxSplits))) {}
 
   constexpr int Splits(int64_t rows) const {
-    return static_cast<int>(Clamp(rows / kMinRows, 1, most));
+    const int size = static_cast<int>(rows);
+    return Clamp(Max(size / long_rows, Min(size / kShortRows, one_wave)), 1, most);
   }
 };
 

@@ -1,0 +1,287 @@
+// Calls every op with shapes that decode.cc would accept, and with any contents: counts past the
+// capacity, unsorted and extreme coordinates, tables of noise. A sanitizer is the judge.
+//
+// Usage: fuzz ROUNDS [FIRST_SEED]
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+
+#include <random>
+#include <stdexcept>
+#include <vector>
+
+#include "drivers/backend.h"
+
+namespace jaxsparse::driver {
+namespace {
+
+std::mt19937_64 engine;
+
+int64_t Between(int64_t low, int64_t high) { return low + engine() % (high - low + 1); }
+bool OneIn(int n) { return engine() % n == 0; }
+
+template <class T>
+T OneOf(std::initializer_list<T> values) {
+  return values.begin()[engine() % values.size()];
+}
+
+int32_t Extreme() {
+  const auto base = OneOf<uint32_t>({0, 1u << 30, 1u << 31, 3u << 30, uint32_t(engine())});
+  return static_cast<int32_t>(base + static_cast<uint32_t>(Between(-2, 2)));
+}
+
+int64_t Rows(int64_t most = kMaxRows) {
+  return Between(0, OneOf<int64_t>({2, 70, most / 4, most}));
+}
+
+template <class T>
+const T* Given(const std::vector<T>& values) {
+  return static_cast<const T*>(Operand(values.data(), values.size() * sizeof(T)));
+}
+
+template <class T, class Draw>
+const T* Drawn(int64_t size, Draw draw) {
+  std::vector<T> values(size);
+  for (T& value : values) value = static_cast<T>(draw());
+  return Given(values);
+}
+
+int32_t* IntResult(int64_t size) { return static_cast<int32_t*>(Result(size * sizeof(int32_t))); }
+
+const int32_t* Count(int64_t capacity) {
+  return Drawn<int32_t>(1, [&] { return OneIn(4) ? Extreme() : Between(capacity / 2, capacity); });
+}
+
+// Mostly rows of a buffer of `size`.
+int32_t RowOf(int64_t size) { return OneIn(20) ? Extreme() : Between(-3, size + 3); }
+
+SitesIn Sites(int ndim, int64_t rows) {
+  const int64_t side = OneOf({1, 3, 10, 1000}), corner = OneIn(4) ? Extreme() : 0;
+  const bool wild = OneIn(4);
+  std::vector<std::vector<int32_t>> cells(rows, std::vector<int32_t>(1 + ndim));
+  for (auto& cell : cells) {
+    for (int32_t& x : cell) x = wild && OneIn(50) ? Extreme() : corner + Between(-side, side);
+    if (!wild) cell[0] = Between(0, 2);
+  }
+  if (OneIn(2)) std::sort(cells.begin(), cells.end());
+  std::vector<int32_t> coords, batch;
+  for (const auto& cell : cells) {
+    batch.push_back(cell[0]);
+    coords.insert(coords.end(), cell.begin() + 1, cell.end());
+  }
+  return {Given(coords), Given(batch), Count(rows), rows};
+}
+
+SitesOut NewSites(int ndim) {
+  const int64_t rows = Rows();
+  return {IntResult(rows * ndim), IntResult(rows), rows};
+}
+
+Cells AnyCells() {
+  const int ndim = Between(1, kMaxAxes);
+  const SitesIn sites = Sites(ndim, Rows(4 * kMaxRows));
+  const auto* valid = Drawn<uint8_t>(sites.capacity, [] { return !OneIn(8); });
+  return {sites.coords, sites.batch, valid, sites.capacity, ndim};
+}
+
+int64_t Step(int64_t most) { return OneIn(12) ? most : Between(1, 3); }
+
+DType AnyType() { return OneOf({DType::kF16, DType::kBF16, DType::kF32, DType::kF64}); }
+DType Wide(DType type) { return type == DType::kF64 ? type : DType::kF32; }
+int64_t Bytes(DType type) { return type == DType::kF64 ? 8 : type == DType::kF32 ? 4 : 2; }
+int64_t Channels() { return OneOf<int64_t>({Between(1, 9), 8 * Between(1, 18), Between(1, 140)}); }
+
+// Of any bits, so NaN and infinities too.
+const void* Floats(DType type, int64_t size) {
+  return Drawn<uint16_t>(size * Bytes(type) / 2, [] { return engine(); });
+}
+
+void* FloatResult(DType type, int64_t size) { return Result(size * Bytes(type)); }
+
+void Fill(UniqueSitesArgs& a) {
+  a.cells = AnyCells();
+  a.sites = NewSites(a.cells.ndim);
+  a.rows = IntResult(a.cells.size);
+  a.first = IntResult(a.sites.capacity);
+  a.sizes = IntResult(a.sites.capacity);
+  a.info = IntResult(2);
+}
+
+void Fill(HardVoxelizeArgs& a) {
+  a.cells = AnyCells();
+  a.sites = NewSites(a.cells.ndim);
+  a.max_points = Between(1, 5);
+  a.max_voxels = OneOf({1, 20, kMissing});
+  a.batch_size = OneOf({1, 3, kMissing});
+  a.slots = IntResult(a.sites.capacity * a.max_points);
+  a.sizes = IntResult(a.sites.capacity);
+  a.info = IntResult(4);
+}
+
+void Fill(WindowSitesArgs& a) {
+  a.ndim = Between(1, kMaxAxes);
+  a.in = Sites(a.ndim, Rows(kMaxRows / a.ndim));
+  a.out = NewSites(a.ndim);
+  a.info = IntResult(2);
+  for (int axis = 0; axis < a.ndim; ++axis) {
+    a.size[axis] = Between(1, 3);
+    a.strides[axis] = Step(kMaxReach);
+    a.padding[axis] = OneOf({-1, 0, 1}) * Step(kMaxReach);
+    a.dilation[axis] = Step(kMaxReach / 2 - 1);
+    a.shape[axis] = OneOf<int64_t>({0, 0, 5, kMaxCoord + 1});
+  }
+  a.transposed = OneIn(2);
+}
+
+void Fill(KernelMapArgs& a) {
+  static std::vector<int64_t> offsets;
+  a.ndim = Between(1, kMaxAxes);
+  a.runs = OneIn(10) ? 140 : Between(1, 10);
+  a.width = OneOf({1, 2, 3, kMaxRunWidth});
+  const int64_t most = a.runs > 10 ? kMaxRows / 10 : kMaxRows;
+  a.coarse = Sites(a.ndim, Rows(most));
+  a.fine = OneIn(3) ? a.coarse : Sites(a.ndim, Rows(most));
+  a.forward = reinterpret_cast<Run*>(IntResult(2 * a.runs * a.coarse.capacity));
+  if (a.fine.capacity > 0 && OneIn(2)) {
+    a.reverse = reinterpret_cast<Run*>(IntResult(2 * a.runs * a.fine.capacity));
+  }
+  offsets.resize(a.runs * a.ndim);
+  for (int64_t& offset : offsets) offset = OneOf({-1, 0, 1}) * Step(2 * kMaxReach);
+  a.offsets = offsets.data();
+  for (int axis = 0; axis < a.ndim; ++axis) a.strides[axis] = OneIn(2) ? 1 : Step(kMaxReach);
+}
+
+// Returns the features.
+const void* FillShape(ConvShape& s) {
+  s.dtype = AnyType();
+  s.exact = OneIn(3);
+  s.groups = OneIn(4) ? Between(2, 8) : 1;
+  const bool depthwise = s.groups > 1 && OneIn(2);
+  s.group_in = depthwise ? 1 : 1 + (Channels() - 1) / s.groups;
+  s.group_out = depthwise ? 1 : 1 + (Channels() - 1) / s.groups;
+  s.in_rows = Rows(kMaxRows / 4);
+  const int width = OneIn(12) ? kMaxRunWidth : Between(1, 3);
+  const int64_t runs = OneIn(8) && width <= 3 ? 10 : Between(1, 2);
+  s.taps = runs * width;
+  // Fewer rows where each is much work.
+  const int64_t rows = Rows(kMaxRows / (1 + s.taps * s.groups * s.group_in * s.group_out / 8000));
+  const uint32_t mask = OneIn(4) ? ~0u : 0;
+  std::vector<Run> entries(runs * rows);
+  for (Run& run : entries) run = {RowOf(s.in_rows), static_cast<uint32_t>(engine()) | mask};
+  s.table = {Given(entries), Count(rows), runs, rows, width};
+  return Floats(s.dtype, s.in_rows * s.groups * s.group_in);
+}
+
+void Fill(ConvArgs& a) {
+  a.features = FillShape(a);
+  a.kernel = Floats(a.dtype, a.taps * a.group_in * a.groups * a.group_out);
+  a.out = FloatResult(a.dtype, a.table.capacity * a.groups * a.group_out);
+}
+
+void Fill(KernelGradArgs& a) {
+  a.features = FillShape(a);
+  a.cotangent = Floats(a.dtype, a.table.capacity * a.groups * a.group_out);
+  a.out = FloatResult(a.dtype, a.taps * a.group_in * a.groups * a.group_out);
+}
+
+void Fill(SegmentSumArgs& a) {
+  a.dtype = AnyType();
+  a.size = Rows(kMaxRows / 2);
+  a.capacity = Rows(kMaxRows / 2);
+  a.channels = Channels() / 4;
+  a.values = Floats(a.dtype, a.size * a.channels);
+  a.rows = Drawn<int32_t>(a.size, [&] { return RowOf(a.capacity); });
+  a.out = FloatResult(a.dtype, a.capacity * a.channels);
+}
+
+// Returns the size of a buffer of rows.
+int64_t FillRows(RowsShape& s) {
+  s.dtype = AnyType();
+  s.capacity = Rows(kMaxRows / 4);
+  s.channels = OneIn(20) ? 0 : Channels();
+  s.count = Count(s.capacity);
+  return s.capacity * s.channels;
+}
+
+const void* Optional(DType type, int64_t size) { return OneIn(2) ? Floats(type, size) : nullptr; }
+
+void Fill(MomentsArgs& a) {
+  const int64_t size = FillRows(a);
+  a.x = Floats(a.dtype, size);
+  a.out = FloatResult(Wide(a.dtype), 2 * a.channels);
+}
+
+void Fill(AffineArgs& a) {
+  const int64_t size = FillRows(a);
+  a.x = Floats(a.dtype, size);
+  a.terms = Floats(Wide(a.dtype), 3 * a.channels);
+  a.residual = Optional(a.dtype, size);
+  a.out = FloatResult(a.dtype, size);
+  a.relu = OneIn(2);
+}
+
+template <class Args>
+int64_t FillGradient(Args& a) {
+  const int64_t size = FillRows(a);
+  a.cotangent = Floats(a.dtype, size);
+  a.x = Floats(a.dtype, size);
+  a.gate = Optional(a.dtype, size);
+  return size;
+}
+
+void Fill(AffineSumsArgs& a) {
+  FillGradient(a);
+  a.mean = Floats(Wide(a.dtype), a.channels);
+  a.out = FloatResult(Wide(a.dtype), 2 * a.channels);
+}
+
+void Fill(AffineGradArgs& a) {
+  const int64_t size = FillGradient(a);
+  a.terms = Floats(Wide(a.dtype), 4 * a.channels);
+  a.out = FloatResult(a.dtype, size);
+  a.residual_out = OneIn(2) ? FloatResult(a.dtype, size) : nullptr;
+}
+
+void Fill(RaiseArgs& a) {
+  a.status = Drawn<int32_t>(kStatusSize, [] { return RowOf(1); });
+  a.out = IntResult(1);
+  a.messages = OneOf({"", "{0}{5}{6}{", "one\n{1} and {1}\n"});
+}
+
+template <class Args>
+bool Fuzz(const char* op, uint64_t seed) {
+  engine.seed(seed);
+  // A sanitizer ends the process, so the last of these lines names the call.
+  std::printf("%s, seed %llu\n", op, static_cast<unsigned long long>(seed));
+  std::fflush(stdout);
+  try {
+    Begin(seed);
+    Args args{};
+    Fill(args);
+    try {
+      Call(args, static_cast<int>(seed % 1000));
+    } catch (const std::runtime_error&) {
+      if (!std::is_same_v<Args, RaiseArgs>) throw;
+    }
+    End();
+    return true;
+  } catch (const std::exception& error) {
+    std::printf("%s\n", error.what());
+    return false;
+  }
+}
+
+}  // namespace
+}  // namespace jaxsparse::driver
+
+int main(int argc, char** argv) {
+  using namespace jaxsparse;
+  const int rounds = argc > 1 ? std::atoi(argv[1]) : 0, first = argc > 2 ? std::atoi(argv[2]) : 0;
+  if (rounds < 1 || first < 0) return std::fprintf(stderr, "usage: fuzz ROUNDS [FIRST_SEED]\n"), 2;
+  for (int round = 0; round < rounds; ++round) {
+#define JAXSPARSE_FUZZ(name, Args) \
+  if (!driver::Fuzz<Args>(#name, uint64_t(first) + round)) return 1;
+    JAXSPARSE_OPS(JAXSPARSE_FUZZ)
+  }
+  std::printf("every op ran %d times\n", rounds);
+}

@@ -1,0 +1,56 @@
+#include <thread>
+
+#include "cpu/kernels.h"
+#include "drivers/backend.h"
+#include "drivers/host_buffers.h"
+#include "paths.h"  // written by CMakeLists.txt
+
+namespace jaxsparse::driver {
+namespace {
+
+using cpu::Isa;
+
+HostBuffers buffers;
+std::vector<std::thread> pool;
+
+void Schedule(void*, cpu::Threads::Job job) { pool.emplace_back(std::move(job)); }
+
+void Run(const RaiseArgs& args, const cpu::Threads&) { RaiseIfFaulted(args.status, args.messages); }
+
+// The ops of cpu/vector/. Overload resolution prefers the plain functions of the others.
+template <class Args>
+void Run(const Args& args, const cpu::Threads& threads) {
+#define JAXSPARSE_PATH(isa) \
+  if (cpu::IsaInUse() == Isa::isa) return cpu::RunOn<Isa::isa>(args, threads);
+  JAXSPARSE_PATHS(JAXSPARSE_PATH)
+  cpu::RunOn<Isa::kPortable>(args, threads);
+}
+
+template <class Args>
+void CallCpu(const Args& args, int variant) {
+  using cpu::Run;
+  using driver::Run;
+  const std::vector<std::string> paths = cpu::IsaNames();
+  cpu::UseIsa(paths[variant % paths.size()]);
+  Run(args, cpu::Threads(4, Schedule, nullptr));
+}
+
+}  // namespace
+
+const int kMaxRows = 40000;  // enough to share among threads
+
+void Begin(uint64_t) {}
+const void* Operand(const void* contents, size_t bytes) { return buffers.Add(bytes, contents); }
+void* Result(size_t bytes) { return buffers.Add(bytes); }
+
+void End() {
+  buffers.Clear();  // first, as in XLA, where a pool's thread may start after the call has returned
+  for (std::thread& thread : pool) thread.join();
+  pool.clear();
+}
+
+#define JAXSPARSE_DEFINE(name, Args) \
+  void Call(const Args& args, int variant) { CallCpu(args, variant); }
+JAXSPARSE_OPS(JAXSPARSE_DEFINE)
+
+}  // namespace jaxsparse::driver

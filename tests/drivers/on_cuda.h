@@ -1,0 +1,31 @@
+// The calls of the card and of the emulator.
+#pragma once
+
+#include "cuda/ops.h"
+#include "cuda/tiles.h"
+#include "drivers/backend.h"
+
+namespace jaxsparse::driver {
+
+const int kMaxRows = 1200;
+
+inline constexpr size_t kScratchBytes = 8 << 20;
+void* NewScratch();
+
+template <class Args>
+void CallCuda(const Args& args, int variant) {
+  cuda::Context context{nullptr, cuda::CurrentCard(), {NewScratch(), kScratchBytes}};
+  if constexpr (std::is_base_of_v<ConvShape, Args>) {
+    const int tiles =
+        std::is_same_v<Args, ConvArgs> ? std::size(cuda::kConvTiles) : std::size(cuda::kGradTiles);
+    context.tile = variant % (cuda::UsesTensorCores(args) ? tiles : cuda::kFmaTiles);
+  }
+  cuda::Execute(context, args);
+}
+
+#define JAXSPARSE_DEFINE(name, Args) \
+  void Call(const Args& args, int variant) { CallCuda(args, variant); }
+JAXSPARSE_OPS(JAXSPARSE_DEFINE)
+#undef JAXSPARSE_DEFINE
+
+}  // namespace jaxsparse::driver
