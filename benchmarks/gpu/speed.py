@@ -125,7 +125,7 @@ class Benchmark:
             own = shapes[first::workers][: 1 if ours.REHEARSAL else None]
             calls = [("benchmarks.gpu.peer:warm_up", self._tasks[0], *shape) for shape in own]
             load = "benchmarks.gpu.peer:load", "spconv_triton"
-            self._warm_ups.append(self._prepare(self._python, load, *calls))
+            self._warm_ups.append(self._prepare(self._python, ("os:nice", 10), load, *calls))
 
     def prepare(self) -> None:
         """A worker for the layers, one for each network, and one for each scene's sweep."""
