@@ -66,7 +66,7 @@ class Program:
         case = Case(lambda: jax.block_until_ready([self.start() for _ in range(queued)]))
         if not REHEARSAL:
             case.run()
-        return case.seconds() / queued / self.copies
+        return case.seconds(duration=0 if REHEARSAL else 0.2) / queued / self.copies
 
 
 def build_network(kind: str, state: Any = None) -> nnx.Module:
@@ -122,7 +122,7 @@ def _layer(task: Task) -> _Call:
         return pairs, lambda sites: js.kernel_map(sites, size)._table, x.sites
     if task.kind == "warm":
         return list, lambda *args: [js.convolve(*args).features], x, kernel, js.kernel_map(x, size)
-    return list, both_ways, x, kernel, x.features
+    return list, both_ways, x, kernel, task.cotangent().astype(DTYPE)
 
 
 @dataclasses.dataclass

@@ -117,12 +117,13 @@ def _layer(task: Task, tensor: Callable[[], Any]) -> Callable[[], Any]:
     assert task.layer
     conv = _conv("submanifold", task.layer.kernel(), 0).to(DEVICE, DTYPE)
     if task.kind == "both ways":
+        cotangent = torch.tensor(task.cotangent(), device=DEVICE, dtype=DTYPE)
 
         def both_ways() -> Any:
             x = tensor()
             values = x.features.detach().requires_grad_()
             y = conv(x.replace_feature(values)).features
-            dx, dw = torch.autograd.grad(y, (values, conv.weight), x.features)
+            dx, dw = torch.autograd.grad(y, (values, conv.weight), cotangent)
             return [y, dx, dw.movedim(0, -1)]
 
         return both_ways
@@ -169,7 +170,8 @@ def measure(task: Task) -> Outcome:
         _wait()
 
     run()
-    return Outcome(values, {"wall": Case(run).seconds(0.2), "device": _device_seconds(run)})
+    wall = Case(run).seconds(duration=0 if REHEARSAL else 0.2)
+    return Outcome(values, {"wall": wall, "device": _device_seconds(run)})
 
 
 def warm_up(task: Task, kind: str, kernel_shape: tuple[int, ...]) -> None:

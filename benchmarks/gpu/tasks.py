@@ -53,6 +53,10 @@ class Task:
     def features(self) -> np.ndarray:
         return normal(len(self.cells), self.layer.channels if self.layer else NETWORK_FEATURES)
 
+    def cotangent(self) -> np.ndarray:
+        """Unlike the features, or their squares would sum past the largest float16."""
+        return normal(*self.features().shape, seed=2)
+
 
 @dataclasses.dataclass
 class Outcome:

@@ -137,7 +137,9 @@ def reference(case):
 
         return sites, derivatives(function, primals, tangents)
 
-    return (coords, batch, onto, primals, tangents), *dense(primals, tangents)
+    with jax.default_device(jax.devices("cpu")[0]):  # cuDNN has no fourth spatial axis
+        wanted = jax.device_get(dense(primals, tangents))
+    return (coords, batch, onto, primals, tangents), *wanted
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("JAXSPARSE_SEEDS", "1"))))
