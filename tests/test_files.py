@@ -286,6 +286,7 @@ class TestSweeps:
     [
         ("a.npy", saved(np.save, np.array([{}])), "pickled"),
         ("a.npy", saved(np.save, np.zeros((3, 1000))), "transpose"),
+        ("a.npy", saved(np.save, np.zeros((3, 100))), "transpose"),
         ("a.npz", saved(np.savez, a=LOCAL, b=LOCAL), "is named 'points'"),
         ("a.ply", SAMPLES["little.ply"].replace(b"face 2", b"face 1"), "17 bytes follow"),
         ("a.ply", SAMPLES["text.ply"].replace(b"float z", b"float w"), "no field is named z"),
@@ -293,11 +294,18 @@ class TestSweeps:
         ("a.las", SAMPLES["text.ply"], "not a LAS"),
         ("a.obj", b"v 1 2 3", "must be one of .ply"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_refusals_name_their_cause(read, name, content, message):
     with pytest.raises(ValueError, match=message):
         read(name, content)
+
+
+def test_arguments_of_the_wrong_kind_are_named(read, tmp_path):
+    with pytest.raises(TypeError, match="columns must be names"):
+        read("a.xyz", b"1 2 3", columns=[0, 1, 2])
+    with pytest.raises(TypeError, match="fields must be a dict"):
+        write_points(tmp_path / "a.ply", LOCAL, LABELS)
 
 
 @pytest.mark.parametrize(
@@ -326,6 +334,22 @@ def test_round_trip(tmp_path, suffix, count):
     for name, values in cloud.fields.items():
         np.testing.assert_array_equal(back.fields[name], values)
     assert [path.name for path in tmp_path.iterdir()] == [f"a{suffix}"]
+
+
+@pytest.mark.parametrize("name", ["a.las", "a.laz"])
+def test_las_takes_fields_of_any_width(tmp_path, name):
+    logits, column = np.arange(200.0).reshape(40, 5), LABELS[:, None]
+    fields = {"logits": logits, "guess": column, "classification": column, "points": LABELS}
+    write_points(tmp_path / name, PointCloud(LOCAL.tolist()), fields)
+    found = read_points(tmp_path / name).fields
+    np.testing.assert_array_equal([found[f"logits_{i}"] for i in range(5)], logits.T)
+    for field in ("guess", "classification", "points"):
+        np.testing.assert_array_equal(found[field], LABELS, strict=True)
+    for taken in ("header", "scales", "offsets"):
+        with pytest.raises(ValueError, match=f"keeps the name '{taken}'"):
+            write_points(tmp_path / name, LOCAL, {taken: LABELS})
+    with pytest.raises(ValueError, match="allows 341 extra fields, not 342"):
+        write_points(tmp_path / name, LOCAL, {"embedding": np.zeros((40, 342))})
 
 
 def test_written_ply_is_as_the_format_says(tmp_path):

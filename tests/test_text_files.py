@@ -42,6 +42,10 @@ SAME = {
     "titles": "sep=,\nScan 12 2024\nSurvey 3 of 12 May 2024,,,\n,,,\n" + CLEAN,
     "comments": "# a, b\n" + HEADER + FIRST[:-1] + " # first\n// 1,2,3,4\n" + SECOND,
     "numpy header": "# " + BLANKS,
+    "introduced header": "# Format: " + BLANKS,
+    "header in a sentence": "# columns are " + BLANKS,
+    "title that names the axes": "Points in X Y Z order\nScan 3\n" + CLEAN,
+    "rule under the header": BLANKS.replace("\n", "\n- - - -\n", 1),
     "cloudcompare": "//" + HEADER.upper() + "2\n" + FIRST + SECOND,
     "two counted scans": HEADER + "1\n" + FIRST + "1\n" + SECOND,
     "joined files": HEADER + FIRST + HEADER + SECOND,
@@ -82,6 +86,17 @@ def test_reads_as_the_clean_file(read, variant):
         ("x,y,z,X\n1,2,3,4\n", "two fields are named 'x'"),
         ("".join(f"{i} 0.5 2.5 3\n" for i in range(5)), "first column counts the rows"),
         ("1 2 3\0", "not text"),
+        ("x,y,z\n,2,3\n4,5,6\n", "line 2 holds ''"),
+        ("x,y,z,i\n1,,,4\n4,5,6,7\n", "line 2 holds ''"),
+        ("x,y,z\nNA,NA,NA\n4,5,6\n", "line 2 holds 'NA'"),
+        ("x,y,z\n1,2\n4,5,6\n", "line 2 has 2 values"),
+        (",2,3\n4,5,6\n", "line 1 holds ''"),
+        ("# z y x\n1 2 3 4 5\n", "names 3 columns, but line 2 has 5"),
+        ("time px py pz\n7 1 2 3\n", "does not name x, y and z"),
+        ("N E H\n1 2 3\n", "does not name x, y and z"),
+        ("# id lon lat alt\n7 1 2 3\n", "does not name x, y and z"),
+        ("# x y z a b c\n1 2 3 oak tree dead\n", "may be a title or a point"),
+        ("0,1,2\n1.5,2.5,3.5\n", "line 1 may number the columns"),
     ],
 )
 def test_what_is_ambiguous_or_broken_names_its_cause(read, text, message):
@@ -103,6 +118,30 @@ def test_words_and_gaps_beside_the_coordinates(read):
     np.testing.assert_array_equal(cloud.points, [[1, 2, 3], [4, 5, np.nan]])
     assert cloud.fields["name"].tolist() == ["oak, old", "elm"]
     np.testing.assert_array_equal(cloud.fields["depth"], [np.nan, 0.5])
+
+
+def test_rows_with_many_words_are_not_titles(read):
+    cloud = read("x y z name kind state\n1 2 3 oak tree dead\n4 5 6 elm tree alive\n")
+    assert cloud.points.tolist() == [[1, 2, 3], [4, 5, 6]]
+
+
+@pytest.mark.parametrize("cell", ["tree #1", '"plot 3 # 1"', " #ff0000"])
+def test_a_hash_in_a_cell_starts_no_comment(read, cell):
+    cloud = read(f"x,y,name,z\n1,2,{cell},3 #checked\n")
+    assert cloud.points.tolist() == [[1, 2, 3]]
+    assert cloud.fields["name"].tolist() == [cell.strip(' "')]
+
+
+@pytest.mark.parametrize("x", ["1.5", '"1,5"'])
+def test_long_whole_numbers_keep_their_digits(read, x):
+    cloud = read(f"x,y,z,time,large\n{x},2,3,1700000000123456789,1e18\n")
+    assert cloud.fields["time"].tolist() == [1700000000123456789]
+    assert cloud.fields["large"].dtype == np.float64
+
+
+def test_other_names_stand_in_only_where_they_are_meant(read):
+    cloud = read("x,y,height,elevation,r\n1,2,3,4,5\n")
+    assert (cloud.points.tolist(), list(cloud.fields)) == ([[1, 2, 4]], ["height", "r"])
 
 
 def test_unnamed_columns_are_named_only_by_convention(read):

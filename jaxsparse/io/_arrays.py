@@ -14,7 +14,7 @@ from jaxsparse.io._cloud import AXES, PointCloud, column_names, from_columns, tr
 from jaxsparse.io._records import Columns
 
 _POINT_KEYS = ("points", "xyz", "coords", "coord", "pos", "positions", "vertices")
-_WIDEST = 256
+_USUAL, _WIDEST = 16, 256  # columns
 
 
 def read_npy(path: Path, columns: Sequence[str] | None) -> PointCloud:
@@ -75,6 +75,11 @@ def _split(array: np.ndarray, columns: Sequence[str] | None) -> Columns:
         raise ValueError(
             f"the array has shape {list(array.shape)}, but must have a row for each point and "
             f"3 to {_WIDEST} columns; transpose it if its points are columns"
+        )
+    if columns is None and array.ndim == 2 and len(array) in (3, 4) and array.shape[1] > _USUAL:
+        raise ValueError(
+            f"the array has shape {list(array.shape)}, so its points may be its columns; "
+            "transpose it, or name every column with columns="
         )
     table = array.reshape(-1, array.shape[-1])
     return list(zip(column_names(columns, table.shape[1]), table.T, strict=True))

@@ -1,6 +1,7 @@
 """Chooses a reader or a writer by a file's name, and puts that name in every error."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -43,6 +44,8 @@ def read_points(
     suffix = path.suffix.lower()
     if isinstance(columns, str):
         columns = columns.replace(",", " ").split()
+    if columns is not None and not all(isinstance(name, str) for name in columns):
+        raise TypeError(f"columns must be names, such as ['x', 'y', 'z']; got {columns!r}.")
     path.stat()  # a missing file is that, whatever its name
     with _naming("read", path):
         if suffix in _TEXT:
@@ -76,6 +79,10 @@ def write_points(
     """
     path = Path(path)
     suffix = path.suffix.lower()
+    if fields is not None and not isinstance(fields, Mapping):
+        raise TypeError(
+            f"fields must be a dict, such as {{'label': labels}}; got {type(fields).__name__}."
+        )
     with _naming("write", path):
         if suffix not in WRITABLE:
             raise ValueError(
@@ -112,6 +119,7 @@ def _naming(verb: str, path: Path) -> Iterator[None]:
 
 def _checked(points: PointCloud | ArrayLike, extra: Mapping[str, ArrayLike]) -> PointCloud:
     cloud = points if isinstance(points, PointCloud) else PointCloud(np.asarray(points))
+    cloud = dataclasses.replace(cloud, points=np.asarray(cloud.points))
     if cloud.points.shape[1:] != (3,) or cloud.points.dtype.kind not in "fiu":
         found = f"{cloud.points.dtype}{[*cloud.points.shape]}"
         raise ValueError(f"points must be numbers of shape [n, 3], got {found}")

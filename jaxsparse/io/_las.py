@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import struct
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, BinaryIO
@@ -15,6 +15,7 @@ from jaxsparse.io._records import Columns
 
 _SHORTEST_HEADER, _RECORD_HEADER, _EXTENDED_RECORD_HEADER = 227, 54, 60
 _BATCH_BYTES = 2**24
+_MOST_EXTRA_FIELDS = 341  # their descriptions, of 192 bytes each, share a record of under 64 KiB
 _RAW_AXES = ("X", "Y", "Z")
 # How many separately compressed layers each LASzip item has, in LAS 1.4. Extra bytes have one each.
 _LAYERS = {10: 9, 11: 1, 12: 2, 13: 1}
@@ -147,18 +148,36 @@ def write(path: Path, cloud: PointCloud, compress: bool) -> None:
         raise ValueError("LAS cannot hold points that are not finite; drop them, or write a .ply")
     header = _new_header(laspy, cloud)
     standard = {d.name: d for d in header.point_format.standard_dimensions}
-    for name, values in cloud.fields.items():
+    fields = _narrow_fields(cloud, standard)
+    for name, values in fields:
         if name not in standard:
             if len(name.encode()) > 32:
                 raise ValueError(f"LAS allows a name 32 bytes, and {name!r} is longer; rename it")
+            if name in ("header", "scales", "offsets", "_points"):
+                raise ValueError(f"laspy keeps the name {name!r} for itself; rename that field")
             kind = np.dtype((values.dtype, values.shape[1:]))
             header.add_extra_dim(laspy.ExtraBytesParams(name, kind))
     las = laspy.LasData(header, laspy.ScaleAwarePointRecord.zeros(len(cloud), header=header))
     las.x, las.y, las.z = cloud.points.astype(np.float64).T
-    for name, values in cloud.fields.items():
-        las[name] = _fitted(name, values, standard[name]) if name in standard else values
+    for name, values in fields:
+        las.points[name] = _fitted(name, values, standard[name]) if name in standard else values
     with path.open("wb") as file:
         las.write(file, do_compress=compress)
+
+
+def _narrow_fields(cloud: PointCloud, standard: Container[str]) -> Columns:
+    """LAS has room for three values under one name, so a wider field is split as in PLY."""
+    fields = []
+    for name, values in cloud.fields.items():
+        if values.shape[1:] == (1,):
+            fields.append((name, values[:, 0]))
+        elif values.ndim == 1 or values.shape[1] in (2, 3) or name in standard:
+            fields.append((name, values))
+        else:
+            fields += [(f"{name}_{i}", column) for i, column in enumerate(values.T)]
+    if (extra := sum(name not in standard for name, _ in fields)) > _MOST_EXTRA_FIELDS:
+        raise ValueError(f"LAS allows {_MOST_EXTRA_FIELDS} extra fields, not {extra}; write a .ply")
+    return fields
 
 
 def _new_header(laspy: ModuleType, cloud: PointCloud) -> Any:

@@ -60,4 +60,17 @@ def parse(column: Sequence[str], lines: Sequence[int], decimal: str, required: b
             raise ValueError(
                 f"line {lines[row]:,} holds {cell[:40]!r}, which is not a number{hint}"
             )
-    return values
+    return exact(column, values) if may_be_rounded(values) else values
+
+
+def may_be_rounded(values: np.ndarray) -> bool:
+    """Whether some are past the whole numbers that float64 holds, as nanosecond times are."""
+    return bool((abs(values) >= 2**53).any())
+
+
+def exact(column: Sequence[str], rounded: np.ndarray) -> np.ndarray:
+    """The column as int64 if it is written so, and otherwise ``rounded``."""
+    try:
+        return np.array([int(cell) for cell in column], np.int64)
+    except (ValueError, OverflowError):
+        return rounded

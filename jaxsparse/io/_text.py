@@ -2,6 +2,7 @@
 
 import codecs
 import csv
+import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,9 +20,16 @@ _DELIMITERS = (";", "\t", "|", None, ",")  # None is any run of blanks
 _ALIASES = {
     **dict.fromkeys(["easting", "east"], "x"),
     **dict.fromkeys(["northing", "north"], "y"),
-    **dict.fromkeys(["elevation", "elev", "height", "altitude"], "z"),
-    **{"r": "red", "g": "green", "b": "blue"},
+    **dict.fromkeys(["elevation", "elev", "altitude", "height"], "z"),  # the first one there wins
 }
+# Words that show a line to be a header, where blanks would let it pass for a title.
+_COLUMN_WORDS = {*AXES, *_ALIASES, "lat", "latitude", "lon", "longitude", "id", "index", "time"}
+_COLUMN_WORDS |= {"timestamp", "intensity", "label", "e", "n", "h", "px", "py", "pz"}
+_COLUMN_WORDS -= {"east", "north"}
+_INTRODUCTION = re.compile(
+    r"^(?:[\w ]+:\s|(?:columns|fields|format|coordinates)(?::| are | +(?=\w)))"
+)
+_END_COMMENT = re.compile(r"(?<=\d)\s+#|\s#\s")  # and not the mark in 'tree #2' or ', #ff0000'
 _AXIS = re.compile(r"(?:(?:pos|position|point|coord)[ ._]?)?([xyz])(?:[ ._-]?(?:m|coord\w*|pos))?")
 _UNIT = re.compile(r"\s*(?:\([^()]*\)|\[[^\[\]]*\])")
 _COUNT = re.compile(r"[\s\"]*(\d{1,18})[\s,;|\"]*", re.ASCII)
@@ -54,8 +62,16 @@ def read(path: Path, columns: Sequence[str] | None, decimal: str | None) -> Poin
     if not table.rows:
         if header is None and not table.counts:
             raise ValueError("no line holds three numbers, so there are no points")
+        last = table.preamble[-1] if table.preamble else ""
+        if not last.lstrip().startswith(_COMMENTS) and _numbers_in(last, None) >= 3:
+            raise ValueError(
+                f"the line {last[:60]!r} may be a title or a point; if it is a point, "
+                "put the header on a line that is not a comment"
+            )
         return from_columns((name, np.empty(0)) for name in columns or header or AXES if name)
 
+    if header is None:
+        _refuse_numbered_header(table)
     values = _plain_values(table, decimal) or _spelled_values(table, decimal, columns or header)
     if columns is not None:
         names = column_names(columns, len(values))
@@ -64,12 +80,15 @@ def read(path: Path, columns: Sequence[str] | None, decimal: str | None) -> Poin
     else:
         names = _default_names(table, values, is_pts=path.suffix.lower() == ".pts")
     return from_columns(
-        (
-            name,
-            v if name.lower() in AXES or v.dtype.kind != "f" else narrowed(v, np.dtype(np.int64)),
-        )
+        (name, v if name.lower() in AXES else _whole_if_exact(v))
         for name, v in zip(names, values, strict=True)
     )
+
+
+def _whole_if_exact(column: np.ndarray) -> np.ndarray:
+    if column.dtype.kind != "f" or _numbers.may_be_rounded(column):
+        return column
+    return narrowed(column, np.dtype(np.int64))
 
 
 def _decode(data: bytes) -> str:
@@ -118,6 +137,42 @@ def _is_row(line: str, delimiter: str | None, before_header: bool) -> bool:
     return numbers >= cells - 1 or (numbers >= 3 and (delimiter is not None or 2 * numbers > cells))
 
 
+def _is_odd_row(line: str, delimiter: str | None, under_header: bool) -> bool:
+    """A first row with gaps or many words, which would otherwise be skipped as a title."""
+    cells = _split(line, delimiter)
+    numbers = _numbers_in(line, delimiter)
+    is_wordless = all(c.lower() in _numbers.MISSING or _numbers.is_number(c) for c in cells)
+    if under_header:
+        return numbers > 0 or (is_wordless and any(cell.strip("-") for cell in cells))
+    return is_wordless and len(cells) >= 3 and numbers >= 2
+
+
+def _without_comment(line: str) -> str:
+    for mark in _END_COMMENT.finditer(line) if "#" in line else ():
+        if line.count('"', 0, mark.start()) % 2 == 0:
+            return line[: mark.start()]
+    return line
+
+
+def _find_header(lines: Sequence[str]) -> tuple[int, Sequence[str | None]]:
+    """The number of the last line above the rows that names the axes, and its delimiter.
+
+    There is no delimiter if that line is a comment, which titles may follow.
+    """
+    header = 0
+    delimiters: list[str | None] = []
+    for number, line in enumerate(lines[:_LONGEST_TITLE], 1):
+        is_comment = line.strip(_FILLER).startswith(_COMMENTS)
+        if fitting := [d for d in _DELIMITERS if _names(line, [d])]:
+            if not (is_comment and delimiters):
+                header, delimiters = number, [] if is_comment else fitting[:1]
+        elif header and not is_comment:
+            odd = any(len(_split(line, d)) >= 3 and _numbers_in(line, d) > 1 for d in delimiters)
+            if odd or any(_is_row(line, d, False) for d in _DELIMITERS):
+                break
+    return header, delimiters
+
+
 def _mixes_tabs_and_spaces(line: str) -> bool:
     cells = _split(line, "\t")
     return any(not _numbers.is_number(cell) and _numbers_in(cell, None) > 1 for cell in cells)
@@ -129,7 +184,7 @@ def _sort_lines(text: str) -> _Table:
     counts, lines = [], []
     delimiter, seen = None, set()
     every_line = text.split("\n")
-    header = next((i for i, line in enumerate(every_line[:_LONGEST_TITLE], 1) if _names(line)), 0)
+    header, header_delimiters = _find_header(every_line)
     for number, line in enumerate(every_line, 1):
         bare = line.strip(_FILLER)
         if not bare or bare.isspace():
@@ -138,9 +193,12 @@ def _sort_lines(text: str) -> _Table:
             counts.append(int(count[1]))
             continue
         is_comment = bare.startswith(_COMMENTS) and not _SPREADSHEET_ERROR.match(bare)
-        row = line.partition(" #")[0]
+        row = _without_comment(line)
         if not rows:
             fitting = [d for d in _DELIMITERS if _is_row(row, d, number <= header)]
+            if not fitting and number > header:
+                tried = header_delimiters or _DELIMITERS
+                fitting = [d for d in tried if _is_odd_row(row, d, bool(header_delimiters))]
             if is_comment or not fitting:
                 preamble.append(line)
                 seen.add(line)
@@ -155,14 +213,20 @@ def _sort_lines(text: str) -> _Table:
     return _Table(preamble, counts, rows, lines, delimiter)
 
 
-def _names(line: str) -> list[str] | None:
+def _names(
+    line: str, delimiters: Sequence[str | None] = (";", "\t", "|", ",", None)
+) -> list[str] | None:
     """The names in ``line``, if x, y and z are among them."""
-    line = _UNIT.sub("", line.lower()).lstrip("#/% ").removeprefix("columns:")
-    for delimiter in (";", "\t", "|", ",", None):
+    line = _INTRODUCTION.sub("", _UNIT.sub("", line.lower()).lstrip("#/% "))
+    for delimiter in delimiters:
         names = [" ".join(name.split()) for name in _split(line, delimiter)]
         for i, name in enumerate(names):
-            usual = axis[1] if (axis := _AXIS.fullmatch(name)) else _ALIASES.get(name, name)
-            names[i] = name if usual in names else usual
+            if (axis := _AXIS.fullmatch(name)) and axis[1] not in names:
+                names[i] = axis[1]
+        colours = {name[0]: name for name in _COLOUR} if {*"rgb"} <= set(names) else {}
+        for alias, usual in (_ALIASES | colours).items():
+            if alias in names and usual not in names:
+                names[names.index(alias)] = usual
         if set(AXES) <= set(names):
             return names
     return None
@@ -175,19 +239,36 @@ def _header(table: _Table) -> list[str] | None:
             if not (table.rows and line.lstrip().startswith(_COMMENTS)):
                 return names
             first = _split(table.rows[0], table.delimiter)
-            if len(_without_empty_end(names)) <= len(first) <= len(names) + 1:
+            reorders = sorted(names[:3]) == [*AXES] != names[:3]
+            if reorders or len(_without_empty_end(names)) <= len(first) <= len(names) + 1:
                 return names
     return None
+
+
+def _refuse_numbered_header(table: _Table) -> None:
+    """pandas heads unnamed columns with 0, 1, 2, which would pass for a point."""
+    first, *others = (_split(row, table.delimiter) for row in table.rows[:2])
+    is_numbered = first == [str(i) for i in range(len(first))]
+    if is_numbered and others and not any(cell.lstrip("-").isdigit() for cell in others[0][:3]):
+        raise ValueError(
+            f"line {table.lines[0]:,} may number the columns or be a point; delete it or put "
+            "names there, or, if it is a point, write its 0 as 0.0"
+        )
 
 
 def _plain_values(table: _Table, decimal: str | None) -> list[np.ndarray] | None:
     """The columns, if they are all numbers that NumPy's fast parser reads."""
     if decimal == ",":
         return None
+    load = functools.partial(np.loadtxt, table.rows, delimiter=table.delimiter, comments=None)
     try:
-        return list(np.loadtxt(table.rows, delimiter=table.delimiter, comments=None, ndmin=2).T)
+        columns = list(load(ndmin=2).T)
     except ValueError:
         return None
+    for i, column in enumerate(columns):
+        if _numbers.may_be_rounded(column):
+            columns[i] = _numbers.exact(load(dtype=str, usecols=i, ndmin=1).tolist(), column)
+    return columns
 
 
 def _spelled_values(
@@ -242,10 +323,14 @@ def _match_header(header: list[str], width: int, line: int) -> list[str]:
 def _default_names(table: _Table, values: list[np.ndarray], is_pts: bool) -> list[str]:
     """x, y and z come first, unless something in the file says otherwise."""
     width, fix = len(values), "name every column with columns=, x, y and z among them"
-    if table.preamble and not (last := table.preamble[-1]).lstrip().startswith(_COMMENTS):
-        cells = [cell.lower() for cell in _split(last, table.delimiter) if cell]
-        is_title = table.delimiter is None and not {*AXES, "lat", "lon", "id"} & set(cells)
-        if len(cells) == width and not is_title:
+    for last in table.preamble[-1:]:
+        cells = [cell for cell in _split(last.lower().lstrip("#/% "), table.delimiter) if cell]
+        needed = 2 if last.lstrip().startswith(_COMMENTS) else int(table.delimiter is None)
+        if (
+            len(cells) == width
+            and len(_COLUMN_WORDS.intersection(cells)) >= needed
+            and not _names(last)
+        ):
             raise ValueError(f"its header {last[:60]!r} does not name x, y and z; {fix}")
     counts_up = width > 3 and len(table.rows) > 3 and (values[0][1:] == values[0][:-1] + 1).all()
     if counts_up and not any((column == np.round(column)).all() for column in values[1:3]):
