@@ -108,6 +108,33 @@ def test_a_browser_draws_the_upper_cube_above_the_lower(x, tmp_path):
     assert np.median(blue[:, 1]) > np.median(red[:, 1]) + 100
 
 
+@pytest.mark.parametrize(
+    ("labels", "options"),
+    [
+        (["oak", "elm", "oak"], {"palette": {"oak": "#ff0000"}}),
+        (np.array(["oak", "elm", "oak"], object), {"palette": {"oak": "#ff0000"}}),
+        ([1.0, 0.0, 1.0], {"names": ["elm", "oak"], "palette": {1: "#ff0000"}}),
+        ([1, 0, 1], {"names": np.array(["elm", "oak"]), "palette": np.array(["blue", "red"])}),
+    ],
+)
+def test_labels_may_be_words_or_named_floats(labels, options):
+    cloud = js.io.PointCloud(np.eye(3), {"kind": np.array(labels)})
+    legend = viz.birds_eye(cloud, "Kind", **options).get_legend()
+    assert [text.get_text() for text in legend.get_texts()] == ["elm", "oak"]
+    assert list(legend.get_patches()[1].get_facecolor()) == RED
+
+
+def test_a_stray_point_does_not_collapse_the_view():
+    survey = np.random.default_rng(0).uniform(0, 50, (200, 3)) + np.array([770_500, 6_277_500, 0])
+    assert repr(viz.view(survey)) == "View(200 points)"
+    with_stray = viz.view(np.vstack([survey, [0, 0, 0]]))
+    assert repr(with_stray) == "View(200 points, and 1 too far off to show)"
+
+
+def test_one_slice_needs_no_list(x):
+    assert viz.slices(x, at=3).axes[0].get_title() == "axis 2 = 3"
+
+
 def test_nothing_to_draw_is_an_empty_picture(x):
     empty = js.SparseTensor.from_coords(np.zeros((0, 3), "i4"), np.zeros((0, 1), "f4"))
     assert pixels(viz.birds_eye(empty)) == pixels(viz.slices(empty).axes[0]) == [[EMPTY]]

@@ -10,12 +10,13 @@ from numpy.typing import ArrayLike
 from jaxsparse._status import check, is_concrete
 from jaxsparse._tensor import SparseTensor
 from jaxsparse.io._cloud import PointCloud, require
+from jaxsparse.io._records import narrowed
 
 Drawable = SparseTensor | PointCloud | ArrayLike
 Color = int | str | ArrayLike | None
 ByLabel = Mapping[int, str] | Sequence[str] | None
 
-_MOST_LABELS = 40
+_MOST_LABELS, _SHADES = 40, 256
 _LEVELS = 255  # of a gradient; one more colour is for values that are not finite
 _NOT_FINITE = "#ff00ff"
 
@@ -88,8 +89,21 @@ def marks(x: Drawable, color: Color, names: ByLabel, palette: ByLabel, sample: i
             )
         values = values[rows]
     are_cells = isinstance(x, SparseTensor)
-    if values.dtype.kind in "biu" and len(np.unique(values)) <= (256 if names else _MOST_LABELS):
-        shades, colors, legend = _labelled(values, _by_label(names), _by_label(palette))
+    names, palette = _by_label(names), _by_label(palette)
+    most = _SHADES if names or palette else _MOST_LABELS
+    if values.dtype.kind in "SUT" or (
+        values.dtype == object and all(isinstance(v, str) for v in values)
+    ):
+        words, values = np.unique(np.array(values.tolist(), str), return_inverse=True)
+        if len(words) > _SHADES:
+            raise ValueError(f"color has {len(words):,} different words; at most {_SHADES} fit.")
+        by_word: Mapping[Any, str] = palette
+        palette = palette | {i: by_word[w] for i, w in enumerate(words.tolist()) if w in by_word}
+        names, most = dict(enumerate(words.tolist())), _SHADES
+    elif (names or palette) and color is not None and values.dtype.kind == "f":
+        values = narrowed(values, np.dtype(np.int64))  # CloudCompare saves labels as floats
+    if values.dtype.kind in "biu" and len(np.unique(values)) <= most:
+        shades, colors, legend = _labelled(values, names, palette)
         return Marks(positions, are_cells, shades, colors, title, legend)
     shades, colors, limits = _graded(values.astype(np.float64))
     return Marks(positions, are_cells, shades, colors, title, limits=limits)
@@ -98,9 +112,9 @@ def marks(x: Drawable, color: Color, names: ByLabel, palette: ByLabel, sample: i
 def _chosen(x: Drawable, color: Color) -> tuple[str, np.ndarray]:
     if isinstance(color, str):
         fields = x.fields if isinstance(x, PointCloud) else {}
-        if color not in fields:
+        if color not in fields and color.lower() not in fields:
             raise ValueError(f"color={color!r} is not one of the fields {list(fields)}.")
-        return color, fields[color]
+        return color, fields[color if color in fields else color.lower()]
     if isinstance(color, int | np.integer):
         channels = x.channels if isinstance(x, SparseTensor) else 0
         if not isinstance(x, SparseTensor) or not -channels <= color < channels:
@@ -109,8 +123,8 @@ def _chosen(x: Drawable, color: Color) -> tuple[str, np.ndarray]:
     return "", np.asarray(color)
 
 
-def _by_label(given: ByLabel) -> Mapping[int, str]:
-    return given if isinstance(given, Mapping) else dict(enumerate(given or ()))
+def _by_label(given: ByLabel) -> dict[int, str]:
+    return dict(given if isinstance(given, Mapping) else enumerate(() if given is None else given))
 
 
 def _bytes(colors: Any) -> np.ndarray:

@@ -39,8 +39,8 @@ def birds_eye(
 
     Args:
         x: a tensor, a ``PointCloud``, or points ``[n, 3]``.
-        color: a channel's index, a field's name, or one value for each row. Integers are labels,
-            and floats a gradient. By default, the height; for a flat tensor, channel 0.
+        color: a channel's index, a field's name, or one value for each row. Integers and words
+            are labels, and floats a gradient. By default, the height; for a flat tensor, channel 0.
         names: of the labels, for the legend, as a list or a dict.
         palette: Matplotlib colours of the labels, likewise.
         sample: which sample of a tensor to show.
@@ -60,7 +60,7 @@ def slices(
     color: Color = 0,
     *,
     axis: int = 2,
-    at: Sequence[int] | None = None,
+    at: int | Sequence[int] | None = None,
     names: ByLabel = None,
     palette: ByLabel = None,
     sample: int = 0,
@@ -82,7 +82,7 @@ def slices(
     depth = found.positions[:, axis]
     if at is None and len(depth):
         at = np.unique(np.quantile(depth, [0.2, 0.4, 0.6, 0.8], method="nearest")).tolist()
-    cuts = [0] if at is None or len(at) == 0 else list(at)
+    cuts = np.ravel([] if at is None else at).tolist() or [0]
     figure, axes = _matplotlib("pyplot").subplots(
         1, len(cuts), figsize=(2.6 * len(cuts) + 1, 3), layout="compressed", squeeze=False
     )

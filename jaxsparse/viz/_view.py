@@ -13,6 +13,7 @@ import numpy as np
 from jaxsparse.viz._marks import ByLabel, Color, Drawable, Marks, marks
 
 _STEPS = 2**16 - 1  # positions travel as uint16
+_FARTHEST = 30  # in widths of the middle 98% of the points
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -52,6 +53,8 @@ def view(
     about 10 bytes a site. ``height`` is in pixels; the other arguments are :func:`birds_eye`'s.
     """
     found = marks(x, color, names, palette, sample)
+    strays = _strays(found)
+    found = found[~strays]
     positions = found.positions
     if len(positions):
         positions = positions - positions.min(0)
@@ -62,6 +65,8 @@ def view(
     colors = np.zeros((256, 3), np.uint8)
     colors[: len(found.colors)] = found.colors
     caption = f"{len(positions):,} {'sites' if found.are_cells else 'points'}"
+    if strays.any():
+        caption += f", and {strays.sum():,} too far off to show"
     folder = importlib.resources.files(__package__)
     page = string.Template(folder.joinpath("view.html").read_text("utf-8")).substitute(
         script=folder.joinpath("view.js").read_text("utf-8"),
@@ -73,6 +78,15 @@ def view(
         legend=_legend(found),
     )
     return View(page, int(height), caption)
+
+
+def _strays(found: Marks) -> np.ndarray:
+    """Points so far off that the rest would round to a few positions, as a survey's (0, 0, 0)."""
+    if found.are_cells or not len(found.positions):
+        return np.zeros(len(found.positions), bool)
+    low, high = np.quantile(found.positions, [0.01, 0.99], axis=0, method="nearest")
+    reach = _FARTHEST * (high - low).max() or np.inf
+    return np.asarray(((found.positions < low - reach) | (found.positions > high + reach)).any(1))
 
 
 def _encoded(array: np.ndarray) -> str:
