@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -84,9 +85,15 @@ def _parser() -> argparse.ArgumentParser:
     predict("--field", default="prediction", help="where the labels go (default: %(default)s)")
     for add in (demo, predict):
         add("--columns", type=_names, metavar="x,y,z,...", help="for files that do not name theirs")
+        add("--decimal", choices=".,", metavar="MARK", help="'.' or ',', for ambiguous text files")
 
     command("info", "say which kernels loaded, and why the others did not")
     return parser
+
+
+def _as_option(keyword: re.Match[str]) -> str:
+    """A keyword of ``read_points``, in a message, as it is typed here."""
+    return f"--{keyword[1]} '" if keyword[2] else f"--{keyword[1]}"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -105,7 +112,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(str(stop) or "Stopped.", file=sys.stderr)
         return 130
     except (ValueError, ImportError, OSError) as error:
-        message = str(error).replace("columns=", "--columns ")
+        message = re.sub(r"\b(columns|decimal)=('?)", _as_option, str(error))
         if isinstance(error, OSError) and error.filename:
             message = f"{error.filename}: {error.strerror}."
         print(f"error: {message}", file=sys.stderr)

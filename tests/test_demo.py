@@ -139,10 +139,30 @@ def test_rare_and_ignored_classes_are_not_scored():
 
 
 def test_a_single_scan_is_cut_in_two(scans):
-    split = _scans.from_files([Path(scans[0])], None, None)
+    split = _scans.from_files([Path(scans[0])], None)
     (training,), held_out = split.training, split.held_out
     assert training.cloud.points[:, 0].max() < held_out.cloud.points[:, 0].min()
     assert len(training.cloud) / len(held_out.cloud) == pytest.approx(3, abs=0.1)
+
+
+def test_words_as_labels_have_one_number_in_all_scans(tmp_path):
+    (tmp_path / "a.csv").write_text("x,y,z,class\n0,0,0,tree\n1,0,0,road")
+    (tmp_path / "b.csv").write_text("x,y,z,class\n0,0,0,car\n1,0,0,tree")
+    split = _scans.from_files([tmp_path / "a.csv", tmp_path / "b.csv"], None)
+    assert split.names == {0: "road", 1: "tree", 2: "car"}
+    assert split.held_out.cloud.fields["class"].tolist() == [2, 1]
+    assert [scan.labels.tolist() for scan in (*split.training, split.held_out)] == [[1, 0], [2, 1]]
+
+
+def test_a_field_in_other_units_is_pointed_out():
+    recipe = _recipe.Recipe(1.0, {"intensity": [0.4, 0.2]}, [0, 1], ["a", "b"], [0.5, 0.5], [])
+    cloud = js.io.PointCloud(np.eye(3), {"intensity": np.array([0.1, np.nan, 0.9])})
+    assert not list(recipe.warnings(cloud))
+    cloud.fields["intensity"] *= 255
+    assert "intensity averages 128 here, and 0.4 in training" in next(recipe.warnings(cloud))
+    cloud.fields["intensity"] = np.array(["low", "low", "high"])
+    with pytest.raises(ValueError, match="lacks the fields intensity"):
+        recipe.inputs(cloud, "a.csv")
 
 
 def test_windows_cover_a_large_scan_once_with_one_shape():
@@ -180,6 +200,11 @@ def test_height_is_above_the_lowest_point_nearby():
         ("demo a.csv --features label", "holds the labels"),
         ("demo a.csv --features red", "has no such numbers"),
         ("demo a.csv ./a.csv", "cannot be a training scan too"),
+        ("demo commas.xyz", "say which with --decimal ',' or --decimal '.'"),
+        ("demo commas.xyz --decimal ,", "has no labels"),
+        ("demo a.csv --columns x,y,z", "--columns has 3 names"),
+        ("demo a.csv words.csv", "only one has words as labels"),
+        ("predict a.csv --field Confidence", "--field cannot be"),
         ("predict a.csv", "holds no checkpoint"),
         ("predict a.csv --out a.txt", "--out must be a .ply"),
     ],
@@ -187,6 +212,8 @@ def test_height_is_above_the_lowest_point_nearby():
 def test_mistakes_get_one_line(tmp_path, monkeypatch, capsys, arguments, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "bare.xyz").write_text("1 2 3")
+    (tmp_path / "commas.xyz").write_text("1,234 2,345 3,456")
+    (tmp_path / "words.csv").write_text("x,y,z,label\n1,2,3,oak")
     rows = "".join(f"{i},0,0,{i % 2},0.5,1\n" for i in range(8))
     (tmp_path / "a.csv").write_text("x,y,z,label,depth,flat\n" + rows)
     assert main(arguments.split()) == 1

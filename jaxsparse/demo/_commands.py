@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shlex
+import sys
 import time
 from argparse import Namespace
 from pathlib import Path
@@ -28,7 +29,9 @@ def demo(args: Namespace) -> None:
     """Trains on all scans but the last, and scores that."""
     started = time.perf_counter()
     if args.scans:
-        split = _scans.from_files(args.scans, args.label, args.columns)
+        split = _scans.from_files(
+            args.scans, args.label, columns=args.columns, decimal=args.decimal
+        )
     else:
         print("No scan was given, so the data is synthetic: streets scanned by ray casting.")
         split = _scans.streets()
@@ -94,15 +97,19 @@ def predict(args: Namespace) -> None:
         raise ValueError(f"--out must be a {', '.join(WRITABLE)} file in a folder that exists.")
     if out.exists() and out.samefile(args.scan):
         raise ValueError(f"--out would overwrite the scan {args.scan}. Choose another name.")
+    if args.field.strip().lower() in ("", "x", "y", "z", "confidence"):
+        raise ValueError(f"--field cannot be {args.field!r}. Choose another name.")
     run = Run.find(args.model)
     recipe = _recipe.Recipe(**run.description()["recipe"])
-    cloud = read_points(args.scan, columns=args.columns)
+    cloud = read_points(args.scan, columns=args.columns, decimal=args.decimal)
     finite = np.isfinite(cloud.points).all(1)
     if not finite.any():
         raise ValueError(f"{args.scan} holds no finite points.")
     if not finite.all():
         print(f"Leaving out {np.count_nonzero(~finite):,} points that are not finite.")
     cloud = cloud[finite]
+    for warning in recipe.warnings(cloud):
+        print(f"warning: {warning}", file=sys.stderr)
     like = nnx.state(outline(recipe))
     prediction, confidence = segment(run.restore("weights", like), recipe, cloud, str(args.scan))
     _write(out, cloud, {args.field: prediction, "confidence": confidence})

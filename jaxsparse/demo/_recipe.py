@@ -3,7 +3,7 @@
 import bisect
 import dataclasses
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ _USUAL_FIELDS = ("intensity", "return_number", "number_of_returns", "red", "gree
 _VOXEL_SIZES = [float(f"{m}e{e}") for e in range(-6, 6) for m in (1, 1.5, 2, 3, 5, 7)]
 _POINTS_PER_VOXEL = 2.5
 _GROUND_CELLS = (1, 4, 16)  # in voxels
+_OTHER_UNITS = 20  # 8 bits against 16, or against 0 to 1, is a factor of over 200
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Recipe:
 
     def inputs(self, cloud: PointCloud, name: str) -> tuple[np.ndarray, np.ndarray]:
         """Positions in voxels from the cloud's corner, and float32 features, of finite points."""
-        if missing := [field for field in self.fields if field not in cloud.fields]:
+        if missing := [field for field in self.fields if not _holds_numbers(cloud, field)]:
             raise ValueError(
                 f"{name} lacks the fields {', '.join(missing)}, which the model was trained on. "
                 "Train with --features set to fields that it has, or to none."
@@ -53,6 +54,20 @@ class Recipe:
         for field, (mean, deviation) in sorted(self.fields.items()):
             columns.append(np.nan_to_num((cloud.fields[field] - mean) / deviation).clip(-5, 5))
         return points, np.stack(columns, 1, dtype=np.float32)
+
+    def warnings(self, cloud: PointCloud) -> Iterator[str]:
+        """Names each field whose values are far from the training scans', as other units give."""
+        for field, (mean, deviation) in self.fields.items():
+            values = (
+                cloud.fields[field].astype(float) if _holds_numbers(cloud, field) else np.empty(0)
+            )
+            values = values[np.isfinite(values)]
+            ratio = np.sqrt(np.mean(values**2)) / np.hypot(mean, deviation) if len(values) else 1
+            if not 1 / _OTHER_UNITS < ratio < _OTHER_UNITS:
+                yield (
+                    f"{field} averages {values.mean():.3g} here, and {mean:.3g} in training. "
+                    "If its units differ, the labels will be poor: rescale it."
+                )
 
     def targets(self, labels: np.ndarray) -> np.ndarray:
         """Each label's output, or one past the last for a label that has none."""
@@ -108,13 +123,18 @@ def _voxel_size(points: np.ndarray) -> float:
     return sizes[min(first, len(sizes) - 1)]
 
 
+def _holds_numbers(cloud: PointCloud, field: str) -> bool:
+    values = cloud.fields.get(field)
+    return values is not None and values.ndim == 1 and values.dtype.kind in "biuf"
+
+
 def _statistics(split: Split, asked: Sequence[str] | None) -> dict[str, list[float]]:
     statistics = {}
     for field in _USUAL_FIELDS if asked is None else [name.lower() for name in asked]:
         if asked is not None and field == split.label_field:
             raise ValueError(f"--features names {field!r}, which holds the labels. Leave it out.")
-        found = [(s.name, s.cloud.fields.get(field)) for s in (*split.training, split.held_out)]
-        lacking = [n for n, v in found if v is None or v.ndim != 1 or v.dtype.kind not in "biuf"]
+        scans = (*split.training, split.held_out)
+        lacking = [scan.name for scan in scans if not _holds_numbers(scan.cloud, field)]
         if lacking and asked is not None:
             raise ValueError(f"--features names {field!r}, but {lacking[0]} has no such numbers.")
         if not lacking and field != split.label_field:

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -41,23 +42,41 @@ def streets() -> Split:
     return Split(scans[:-1], scans[-1], "label", _classes.STREET)
 
 
-def from_files(paths: Sequence[Path], label: str | None, columns: Sequence[str] | None) -> Split:
+def from_files(paths: Sequence[Path], label: str | None, **reading: Any) -> Split:
     """Holds out the last file or, of a single one, the quarter at the far end of its long side."""
     if any(path.exists() and path.samefile(paths[-1]) for path in paths[:-1] if paths[-1].exists()):
         raise ValueError(f"{paths[-1]} is held out, so it cannot be a training scan too.")
-    scans, field = [], ""
+    field = ""
+    scans: list[Scan] = []
+    words: dict[str, int] = {}
     for path in paths:
-        cloud = read_points(path, columns=columns)
+        cloud = read_points(path, **reading)
         field = _label_field(path, cloud, label)
         cloud = cloud[np.isfinite(cloud.points).all(1)]
         if not len(cloud):
             raise ValueError(f"{path} holds no finite points.")
-        scans.append(Scan(path.name, cloud, _whole_numbers(path, field, cloud.fields[field])))
+        labels = cloud.fields[field]
+        are_words = labels.dtype.kind in "SU"
+        if scans and are_words != bool(words):
+            raise ValueError(
+                f"Of {paths[0]} and {path}, only one has words as labels. Use one kind."
+            )
+        if are_words:
+            labels = cloud.fields[field] = _numbered(labels, words)  # so that it can be written
+        scans.append(Scan(path.name, cloud, _whole_numbers(path, field, labels)))
     if len(scans) == 1:
         scans = _cut(scans[0])
     is_kitti = paths[-1].suffix.lower() == ".bin" and "instance" in scans[-1].cloud.fields
     names = _classes.SEMANTIC_KITTI if is_kitti and field == "label" else {}
-    return Split(scans[:-1], scans[-1], field, _classes.LAS if "classification" in field else names)
+    names = _classes.LAS if "classification" in field else names
+    return Split(scans[:-1], scans[-1], field, {n: word for word, n in words.items()} or names)
+
+
+def _numbered(labels: np.ndarray, words: dict[str, int]) -> np.ndarray:
+    """Each label's number in ``words``, which gains those that it lacks."""
+    present, which = np.unique(labels.astype(str), return_inverse=True)
+    numbers = [words.setdefault(word or "unlabelled", len(words)) for word in present.tolist()]
+    return np.array(numbers)[which]
 
 
 def _label_field(path: Path, cloud: PointCloud, asked: str | None) -> str:
