@@ -118,6 +118,8 @@ def _letters(columns: str, axes: str | None) -> tuple[str, str]:
         raise ValueError(
             f"columns must give each column a letter of its own, as 'bzyx' does; got {columns!r}."
         )
+    if "B" in columns:
+        raise ValueError(f"The sample's column is a lower-case b; got columns={columns!r}.")
     spatial = columns.replace("b", "")
     if not spatial or (axes is not None and sorted(axes) != sorted(spatial)):
         raise ValueError(f"axes must order the spatial letters of {columns!r}; got {axes!r}.")

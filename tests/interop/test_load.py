@@ -165,6 +165,11 @@ def test_errors_name_the_likely_fix(model, state, library, options, message):
         interop.load(model, state, library, **options)
 
 
+def test_a_capital_b_is_not_taken_for_a_fourth_axis():
+    with pytest.raises(ValueError, match="lower-case b"):
+        interop.from_columns([[0, 1, 2, 3]], [[1.0]], "BZYX")
+
+
 def test_columns_with_a_stride_and_with_offsets():
     coords, features = np.array([[8, -4, 1], [0, 2, 0]]), counting(2, 1)
     x = interop.from_columns(coords, features, "xyb", axes="yx", stride=(4, 2))
