@@ -52,7 +52,7 @@ def test_counts_match_brute_force_and_leave_the_model_alone(x):
         ("down", len(coarse), 32, strided, 2 * strided * 6 * 8, 32 * 8 * 4),
         ("up", n, 40, strided, 2 * strided * 8 * 5, 40 * 5 * 4),
         ("grow", 4 * n, 160, 4 * n, 2 * 4 * n * 5, 160 * 4),
-        ("head", None, None, None, None, 160 * 3 * 4),
+        ("head", None, None, None, 2 * 160 * 3, 160 * 3 * 4),
     ]
     assert found.layers[0].fill == n / 40
     assert found.fault is None
@@ -91,3 +91,17 @@ def test_it_needs_a_module_and_real_data(x):
         js.nn.summary(jnp.sin, x)
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: js.nn.summary(nnx.Sequential(), x))(x)
+
+
+def test_pooling_has_pairs_and_a_linear_layer_flops(x):
+    class Pools(nnx.Module):
+        def __init__(self):
+            self.down, self.up = js.nn.MaxPool(3, 2, rule="floor"), js.nn.Unpool(3, 2)
+            self.mix = js.nn.Linear(4, 5, rngs=nnx.Rngs(0))
+
+        def __call__(self, x):
+            return self.mix(self.up(self.down(x), x))
+
+    links = pairs(CELLS, {(i // 2, j // 2) for i, j in CELLS}, 3, 2, 1)
+    found = [(row.pairs, row.flops) for row in js.nn.summary(Pools(), x).layers]
+    assert found == [(links, None), (links, None), (None, 2 * len(CELLS) * 4 * 5)]

@@ -16,6 +16,7 @@ from jaxsparse._options import options
 from jaxsparse._status import Status, error_of
 from jaxsparse._tensor import SparseTensor
 from jaxsparse.nn.conv import ConvTranspose, InverseConv, _Conv
+from jaxsparse.nn.pool import Unpool, _Pool
 from jaxsparse.ops.maps import kernel_map
 
 _HEADER = ("layer", "type", "channels", "sites", "capacity", "fill", "pairs", "FLOPs", "bytes")
@@ -31,8 +32,8 @@ class LayerSummary:
         channels: of its output.
         sites: live rows of its output.
         capacity: rows of its output, padding included.
-        pairs: of a sparse convolution's kernel map.
-        flops: of that convolution, forward: two for each multiply-add.
+        pairs: of the kernel map of a sparse convolution or a pooling.
+        flops: of a sparse convolution or a ``Linear`` layer, forward: two for each multiply-add.
         nbytes: of its output's features, padding included.
     """
 
@@ -61,7 +62,7 @@ class Summary:
 
     @property
     def flops(self) -> int:
-        """Of all sparse convolutions, forward."""
+        """Of all layers, forward."""
         return sum(layer.flops or 0 for layer in self.layers)
 
     @property
@@ -187,24 +188,41 @@ def _measure(
     row = LayerSummary(
         path, type(layer).__name__, arrays[0].shape[-1] if arrays else None, nbytes=nbytes
     )
+    work = _product_flops(layer)
     if y is None:
-        return (), lambda: (row, None)
-
-    pairs, pair_flops, capacity = None, 0, y.capacity
-    if isinstance(layer, _Conv):
-        x = next(part for part in inputs if isinstance(part, SparseTensor))
-        fine, coarse = (y, x) if isinstance(layer, InverseConv | ConvTranspose) else (x, y)
-        window = {name: getattr(layer, name) for name in ("strides", "padding", "kernel_dilation")}
-        pairs = kernel_map(fine, layer.kernel_size, onto=coarse, **window).pairs
-        pair_flops = 2 * layer.in_features // layer.feature_group_count * layer.out_features
+        dense = arrays[0].size // arrays[0].shape[-1] * work if work and arrays else None
+        return (), lambda: (dataclasses.replace(row, flops=dense), None)
+    capacity = y.capacity
 
     def finish(count: Any, status: Status, pairs: Any) -> tuple[LayerSummary, ValueError | None]:
-        work: Any = {} if pairs is None else {"pairs": int(pairs), "flops": int(pairs) * pair_flops}
-        return dataclasses.replace(row, sites=int(count), capacity=capacity, **work), error_of(
-            status
-        )
+        sites, pairs = int(count), None if pairs is None else int(pairs)
+        flops = work * (sites if pairs is None else pairs) if work else None
+        found = dataclasses.replace(row, sites=sites, capacity=capacity, pairs=pairs, flops=flops)
+        return found, error_of(status)
 
-    return (y.count, y.status, pairs), finish
+    return (y.count, y.status, _pairs(layer, inputs, y)), finish
+
+
+def _product_flops(layer: nnx.Module) -> int:
+    """For one pair of a convolution, or one row of a linear layer. Other layers count none."""
+    if not isinstance(layer, _Conv | nnx.Linear):
+        return 0
+    return 2 * layer.in_features // getattr(layer, "feature_group_count", 1) * layer.out_features
+
+
+def _pairs(layer: nnx.Module, inputs: tuple[Any, ...], y: SparseTensor) -> Array | None:
+    if isinstance(layer, Unpool):
+        size, strides, padding, dilation = layer.window
+    elif isinstance(layer, _Conv | _Pool):
+        size = layer.kernel_size if isinstance(layer, _Conv) else layer.window_shape
+        strides, padding, dilation = layer.strides, layer.padding, layer.kernel_dilation
+    else:
+        return None
+    x = next(part for part in inputs if isinstance(part, SparseTensor))
+    fine, coarse = (y, x) if isinstance(layer, InverseConv | ConvTranspose | Unpool) else (x, y)
+    return kernel_map(
+        fine, size, onto=coarse, strides=strides, padding=padding, kernel_dilation=dilation
+    ).pairs
 
 
 def _short(value: int | None) -> str:
