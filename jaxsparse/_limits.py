@@ -8,3 +8,5 @@ MAX_REACH = 2**14  # of a stride, a padding or a window
 STATUS_SIZE = 6
 MAX_TAPS = 2**17
 MAX_DENSE = 2**32  # elements of a dense array
+SATURATED = 2.0**31 - 128  # the largest float32 that fits in int32
+NOT_FINITE = -(2.0**31)  # the cell of a coordinate that is NaN or infinite

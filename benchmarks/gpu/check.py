@@ -99,6 +99,7 @@ class Check:
 
     def tests(self) -> Result:
         files = ["tests/native/test_cuda_kernels.py", "tests/native/test_cuda_build.py"]
+        files += ["tests/test_voxelize.py", "tests/test_hard_voxelize.py"]
         chosen = "not emulator and not xla"
         if self.args.rehearse:
             chosen = "(emulator and (test_cases or no_rows)) or test_cuda_build"

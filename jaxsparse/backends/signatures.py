@@ -68,6 +68,7 @@ def _affine_grad(x: Any, *_: Any, residual: bool) -> Specs:
 
 
 RESULTS: dict[str, Callable[..., Specs]] = {
+    "locate": lambda points, _: _ints(points.shape),
     "unique_sites": _unique_sites,
     "hard_voxelize": _hard_voxelize,
     "window_sites": _window_sites,

@@ -10,6 +10,7 @@ last axis: tap ``run * width + b`` is present if bit ``b`` is set, and reads the
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxsparse._limits import MAX_COORD, MISSING
+from jaxsparse._limits import MAX_COORD, MISSING, NOT_FINITE, SATURATED
 
 Arrays = tuple[Array, ...]
 Ints = tuple[int, ...]
@@ -108,6 +109,19 @@ def _group(keys: Array, valid: Array) -> tuple[Array, Array, Array]:
     keys, valid = keys[order], valid[order]
     starts = valid & (jnp.any(keys != jnp.roll(keys, 1, axis=0), axis=1) | (_iota(len(keys)) == 0))
     return order, jnp.where(valid, jnp.cumsum(starts, dtype=jnp.int32) - 1, MISSING), starts
+
+
+def floor_cells(xp: Any, quotient: Any, points: Any) -> Any:
+    """``floor(quotient)`` as int32, saturated; ``NOT_FINITE`` for points that are so."""
+    cells = xp.floor(xp.clip(quotient, -SATURATED, SATURATED))
+    return xp.where(xp.isfinite(points), cells, NOT_FINITE).astype(np.int32)
+
+
+def locate(points: Array, lattice: Array) -> Arrays:
+    """The cells of ``points[n, ndim]``, for ``lattice = (low, size)``."""
+    # Without the barrier XLA multiplies by the reciprocal, which moves points into other cells.
+    divisor = lax.optimization_barrier(jnp.broadcast_to(lattice[1], points.shape))
+    return (floor_cells(jnp, (points - lattice[0]) / divisor, points),)
 
 
 def unique_sites(coords: Array, batch: Array, valid: Array, *, capacity: int) -> Arrays:

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxsparse import _arguments
+from jaxsparse import _arguments, primitives
 from jaxsparse._arguments import AnyArray, Ints
 from jaxsparse._grid import grid_shape
+from jaxsparse._limits import NOT_FINITE, SATURATED
 from jaxsparse._merge import Cells
 from jaxsparse._status import Fault, Status, fault
 from jaxsparse.backends import xla
-
-SATURATED = 2.0**31 - 128  # the largest float32 that fits in int32
 
 
 class Lattice(NamedTuple):
@@ -52,18 +51,16 @@ class Lattice(NamedTuple):
         if in_float64(points):
             with np.errstate(invalid="ignore", over="ignore"):
                 quotient = (points - np.array(self.low)) / np.array(self.size)
-                coords, inside = self._floor(np, quotient, points)
+                coords = xla.floor_cells(np, quotient, points)
+            inside = self._holds(coords)
             return Cells(coords, given.batch, inside if mask is None else given.valid & inside), []
         coords, valid, status = _cells(points, given.valid, op=op, lattice=self)
         return Cells(coords, given.batch, valid), [status]
 
-    def _floor(self, xp: Any, quotient: AnyArray, points: AnyArray) -> tuple[Any, Any]:
-        finite = xp.isfinite(points)
-        cells = xp.floor(xp.clip(xp.where(finite, quotient, 0), -SATURATED, SATURATED))
-        cells = cells.astype(np.int32)
-        if self.shape is not None:
-            finite = finite & (cells >= 0) & (cells < np.array(self.shape, np.int32))
-        return cells, finite.all(axis=1)
+    def _holds(self, cells: Any) -> Any:
+        if self.shape is None:
+            return (cells != np.int32(NOT_FINITE)).all(axis=1)
+        return ((cells >= 0) & (cells < np.array(self.shape, np.int32))).all(axis=1)
 
 
 def in_float64(points: AnyArray) -> bool:
@@ -90,10 +87,8 @@ def _cells(
     dtype = np.float64 if points.dtype == np.float64 else np.float32
     points = lax.stop_gradient(points).astype(dtype)
     size, low = np.array(lattice.size, dtype), np.array(lattice.low, dtype)
-    # Without the barrier XLA multiplies by the reciprocal, which moves points into other cells.
-    divisor = lax.optimization_barrier(jnp.broadcast_to(size, points.shape))
-    coords, valid = lattice._floor(jnp, (points - low) / divisor, points)
-    valid = valid if mask is None else valid & mask
+    (coords,) = primitives.locate(points, np.stack([low, size]))
+    valid = lattice._holds(coords) if mask is None else lattice._holds(coords) & mask
     reach = jnp.maximum(xla.box(jnp.abs(points), valid)[1], 0)
     coarse = 4 * jnp.spacing(reach) > size
     axis = jnp.argmax(coarse)

@@ -13,14 +13,14 @@ from jax import Array, lax
 from jaxsparse import _arguments, primitives
 from jaxsparse._arguments import AnyArray
 from jaxsparse._grid import Grid, Scale
-from jaxsparse._limits import MISSING, STATUS_SIZE
+from jaxsparse._limits import MISSING, SATURATED, STATUS_SIZE
 from jaxsparse._merge import Cells, merge, samples
 from jaxsparse._sites import Sites, arrays, inheriting
 from jaxsparse._status import Status, first_fault, poisoned
 from jaxsparse._tables import find_rows
 from jaxsparse._tensor import Data, SparseTensor, require_sites, require_tensor
 from jaxsparse.backends import xla
-from jaxsparse.ops.cells import SATURATED, Lattice, in_float64
+from jaxsparse.ops.cells import Lattice, in_float64
 
 
 def interpolate(

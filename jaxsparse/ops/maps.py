@@ -151,5 +151,7 @@ def offset_map(
 def _onto(op: str, fine: Sites, onto: Any, stencil: Stencil, kernel_size: Ints) -> KernelMap:
     coarse = fine if onto is None else require_sites(op, onto, "onto")
     advice = "Give onto the scale x.scale * strides, as from_coords(..., scale=) does."
+    if onto is None:
+        advice = "With strides, pass the coarse sites as onto=."
     require_levels(op, fine, coarse, stencil.strides, advice)
     return link(fine, inheriting(coarse, fine.status), stencil, kernel_size)

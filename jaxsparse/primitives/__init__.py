@@ -6,7 +6,8 @@ from jaxsparse.primitives.faults import enforce, share
 from jaxsparse.primitives.norm import affine, moments, normalize
 from jaxsparse.primitives.rows import concat, segment_sum, take_rows
 
-# These take and give only integers, so they need no derivatives.
+# These give only integers, so they need no derivatives.
+locate = Kernel("locate")
 unique_sites = Kernel("unique_sites")
 hard_voxelize = Kernel("hard_voxelize")
 window_sites = Kernel("window_sites")
@@ -19,6 +20,7 @@ __all__ = [
     "enforce",
     "hard_voxelize",
     "kernel_map",
+    "locate",
     "moments",
     "normalize",
     "segment_sum",

@@ -175,3 +175,11 @@ def test_box_at_the_limit():
     assert js.submanifold_conv(x, ones(5, 5)).features.ravel().tolist() == [1, 2]
     with pytest.raises(ValueError, match=r"too far apart.*2\^62"):
         js.SparseTensor.from_coords([[corner, corner], [2**30 - 1, 2**30 - 1]], [[1.0], [2.0]])
+
+
+def test_voxelizer_caps():
+    points = np.float32([[3.5], [0.5], [3.6], [1.5], [3.7]])
+    voxels = js.hard_voxelize(points, 1.0, ([0], [4]), max_points=2, max_voxels=2)
+    assert voxels.sites.coords.tolist() == [[0], [3]]
+    np.testing.assert_array_equal(voxels.points[..., 0], np.float32([[0.5, 0], [3.5, 3.6]]))
+    assert (int(voxels.dropped_voxels), int(voxels.dropped_points)) == (1, 2)

@@ -98,6 +98,15 @@ const void* Floats(DType type, int64_t size) {
 
 void* FloatResult(DType type, int64_t size) { return Result(size * Bytes(type)); }
 
+void Fill(LocateArgs& a) {
+  a.dtype = Wide(AnyType());
+  a.size = Rows();
+  a.ndim = Between(1, kMaxAxes);
+  a.points = Floats(a.dtype, a.size * a.ndim);
+  a.lattice = Floats(a.dtype, 2 * a.ndim);
+  a.cells = IntResult(a.size * a.ndim);
+}
+
 void Fill(UniqueSitesArgs& a) {
   a.cells = AnyCells();
   a.sites = NewSites(a.cells.ndim);

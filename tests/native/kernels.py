@@ -43,6 +43,16 @@ def cells(rng, size, ndim, side, samples=2):
     return coords, rng.integers(0, samples, size, dtype=np.int32), rng.random(size) < 0.9
 
 
+def points_on_faces(dtype, ndim):
+    """The operands of ``locate``, and its result by NumPy's division."""
+    lattice = np.array([[0, -3, 0.7, -40], [0.05, 0.1, 0.3, 0.16]], dtype)[:, :ndim]
+    points = (np.arange(-1500, 1501)[:, None] * lattice[1].astype(float) + lattice[0]).astype(dtype)
+    cells = np.floor((points - lattice[0]) / lattice[1]).astype(np.int32)
+    points[:5, 0] = np.nan, np.inf, -np.inf, np.finfo(dtype).max, -1e30
+    cells[:5, 0] = INT_MIN, INT_MIN, INT_MIN, 2**31 - 128, 128 - 2**31
+    return (points, lattice), cells
+
+
 def sites(coords, batch, *_):
     """Sorted, unique rows in buffers of the same size, whose padding holds rubbish."""
     rows = np.unique(np.column_stack([batch, coords]), axis=0)

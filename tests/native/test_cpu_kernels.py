@@ -20,6 +20,7 @@ from tests.native.kernels import (
     definition,
     floats,
     jitted,
+    points_on_faces,
     random_table,
     scatter_far,
     sites,
@@ -223,6 +224,15 @@ def test_capacity_changes_no_bit(rng):
         )
 
     assert results(9000) == results(30_000)
+
+
+@pytest.mark.parametrize("ndim", [1, 2, 3, 4])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_locate(dtype, ndim):
+    operands, wanted = points_on_faces(dtype, ndim)
+    np.testing.assert_array_equal(definition("locate", *operands)[0], wanted, strict=True)
+    for path in paths():
+        np.testing.assert_array_equal(run("locate", *operands)[0], wanted, path, strict=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

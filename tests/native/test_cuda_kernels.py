@@ -21,6 +21,7 @@ from tests.native.kernels import (
     definition,
     floats,
     jitted,
+    points_on_faces,
     random_table,
     scatter_far,
     sites,
@@ -307,6 +308,13 @@ def test_a_window_too_wide_to_sort_is_refused():
     coords = jax.ShapeDtypeStruct((500_000, 3), np.int32)
     with pytest.raises(ValueError, match="Lower the input's capacity"):
         cuda_scratch.scratch_bytes("window_sites", coords, **static)
+
+
+@pytest.mark.parametrize("ndim", [1, 2, 3, 4])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_locate(cuda, dtype, ndim):
+    operands, wanted = points_on_faces(dtype, ndim)
+    np.testing.assert_array_equal(cuda.run("locate", *operands)[0], wanted, strict=True)
 
 
 @pytest.mark.parametrize(("dtype", "channels"), list(zip(DTYPES, (19, 2, 3, 16), strict=True)))

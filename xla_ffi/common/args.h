@@ -57,6 +57,19 @@ struct Table {
   int width;
 };
 
+// The cell of each coordinate is floor((point - low) / size), by a correctly rounded division.
+struct LocateArgs {
+  static constexpr int32_t kFarthest = INT32_MAX - 127;  // where cells saturate, either way
+  static constexpr int32_t kNotFinite = INT32_MIN;
+
+  DType dtype;          // float32 or float64
+  const void* points;   // [size, ndim]
+  const void* lattice;  // [2, ndim]: low, size
+  int32_t* cells;       // [size, ndim]
+  int64_t size;
+  int ndim;
+};
+
 struct UniqueSitesArgs {
   Cells cells;
   SitesOut sites;
@@ -187,6 +200,7 @@ void RaiseIfFaulted(const int32_t* status, std::string_view messages);
 
 // The ops of both platforms: X(name in the FFI target, argument struct).
 #define JAXSPARSE_OPS(X)             \
+  X(locate, LocateArgs)              \
   X(unique_sites, UniqueSitesArgs)   \
   X(hard_voxelize, HardVoxelizeArgs) \
   X(window_sites, WindowSitesArgs)   \

@@ -149,6 +149,16 @@ Buffer ReadRows(const Call& call, const char* name, RowsShape& shape) {
 
 }  // namespace
 
+void Decode(const Call& call, LocateArgs& a) {
+  const Buffer points = Arg(call, 0, "points");
+  a.dtype = points.Float();
+  a.size = points.Dim(0);
+  a.ndim = Axes(call);
+  a.points = points.As(points.Accumulator(), {a.size, a.ndim});
+  a.lattice = Arg(call, 1, "lattice").As(points.type(), {2, a.ndim});
+  a.cells = Result(call, 0, "cells").Ints({a.size, a.ndim});
+}
+
 void Decode(const Call& call, UniqueSitesArgs& a) {
   a.cells = ReadCells(call);
   a.sites = WriteSites(call, a.cells.ndim);

@@ -8,7 +8,7 @@ function(jaxsparse_vector_path isa)
   set(target jaxsparse_cpu_${isa})
   add_library(${target} OBJECT
     vector/affine.cc vector/affine_grad.cc vector/affine_sums.cc vector/conv.cc
-    vector/kernel_grad.cc vector/moments.cc vector/segment_sum.cc)
+    vector/kernel_grad.cc vector/locate.cc vector/moments.cc vector/segment_sum.cc)
   target_link_libraries(${target} PRIVATE jaxsparse_flags)
   string(TOUPPER ${isa} macro)
   target_compile_definitions(${target} PRIVATE JAXSPARSE_ISA=k${isa} JAXSPARSE_${macro})

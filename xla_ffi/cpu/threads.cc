@@ -58,14 +58,18 @@ void Threads::Spread(int64_t tasks, const void* body, Thunk thunk) const {
     }
   };
   for (int worker = 1; worker < workers; ++worker) {
-    schedule_(pool_, [=] {
-      // Whether denormals flush must not depend on which thread takes a task.
-      std::fenv_t own;
-      std::fegetenv(&own);
-      std::fesetenv(&progress->float_mode);
-      work(worker);
-      std::fesetenv(&own);
-    });
+    try {
+      schedule_(pool_, [=] {
+        // Whether denormals flush must not depend on which thread takes a task.
+        std::fenv_t own;
+        std::fegetenv(&own);
+        std::fesetenv(&progress->float_mode);
+        work(worker);
+        std::fesetenv(&own);
+      });
+    } catch (const std::bad_alloc&) {
+      break;  // unwinding would free what the queued jobs use, and the caller can do the rest
+    }
   }
   work(0);
 
