@@ -69,7 +69,7 @@ def test_running_statistics_are_float32_and_survive_a_large_mean(backend, dtype)
 def test_no_live_rows(backend):
     x = with_nan_padding(line({1: 2, 3: 4}, mask=[False, False]))
     norm = js.nn.BatchNorm(1, rngs=nnx.Rngs(0))
-    gradients = nnx.grad(lambda norm, f: norm(x.with_features(f)).features.sum(), (0, 1))(
+    gradients = nnx.grad(lambda norm, f: norm(x.with_features(f)).features.sum(), argnums=(0, 1))(
         norm, x.features
     )
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(gradients))
