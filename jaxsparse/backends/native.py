@@ -36,6 +36,7 @@ class Library:
     remedy: str
     scratch_bytes: Callable[..., int] | None = None  # of an extra, last result
     prefix: str = "jaxsparse"
+    in_place: tuple[str, ...] = ()  # ops whose first result takes their first operand's buffer
     module: ModuleType | None = None
     problem: str | None = None  # why `module` is None
 
@@ -70,12 +71,17 @@ class Library:
             size = self.scratch_bytes(op, *operands, **static)
             specs.append(jax.ShapeDtypeStruct((size,), np.uint8))
         attributes = {name: _attribute(v) for name, v in static.items() if name not in _IMPLIED}
-        outputs = jax.ffi.ffi_call(self.target(op), specs)(*operands, **attributes)
+        aliases = {0: 0} if op in self.in_place else {}
+        call = jax.ffi.ffi_call(self.target(op), specs, input_output_aliases=aliases)
+        outputs = call(*operands, **attributes)
         return tuple(outputs[: len(results)])
 
 
 CPU = Library(
-    "_jaxsparse_cpu", "cpu", "Install jaxsparse with pip, which compiles it (needs a C++ compiler)."
+    "_jaxsparse_cpu",
+    "cpu",
+    "Install jaxsparse with pip, which compiles it (needs a C++ compiler).",
+    in_place=("affine_grad",),
 ).load()
 CUDA = Library(
     "_jaxsparse_cuda",

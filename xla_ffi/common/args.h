@@ -172,7 +172,7 @@ struct AffineGradArgs : RowsShape {
   const void* x;
   const void* gate;   // the output of ReLU, or null
   const void* terms;  // [4, channels]: mean, gain, slope, shift
-  void* out;
+  void* out;          // on the CPU, the cotangent's own buffer
   void* residual_out;  // or null
 };
 
