@@ -13,7 +13,7 @@ from jaxsparse._arguments import AnyArray
 from jaxsparse._grid import Grid
 from jaxsparse._limits import MAX_COORD, MISSING
 from jaxsparse._sites import Sites, overflow
-from jaxsparse._status import Fault, Status, fault, first_fault, poisoned
+from jaxsparse._status import Fault, Status, fault, first_fault, no_fault, poisoned
 from jaxsparse.backends import xla
 
 REDUCTIONS = ("mean", "sum", "max", "first")
@@ -49,9 +49,26 @@ def samples(batch: Any, batch_size: Any) -> Any:
     return 1 if batch is None and batch_size is None else batch_size
 
 
-def screen(op: str, cells: Cells, grid: Grid) -> tuple[tuple[Array, Array, Array], Status]:
-    """The cells without those that lie outside ``grid``, and a fault if there are any."""
+def screen(
+    op: str, cells: Cells, grid: Grid, inside: bool = False
+) -> tuple[tuple[Array, Array, Array], Status]:
+    """The cells without those that lie outside ``grid``, and a fault if there are any.
+
+    With ``inside``, the valid coordinates are known to fit, and only the samples are checked.
+    """
     coords, batch, valid = cells.filled()
+    kept, faults = (valid, [no_fault()]) if inside else _screen_coords(op, coords, valid, grid)
+    if cells.batch is not None:
+        (first,), (last,) = xla.box(batch[:, None], valid)
+        faults.append(fault(first < 0, Fault.NEGATIVE_SAMPLE, op, first))
+        kept &= batch >= 0
+        if grid.batch_size is not None:
+            faults.append(fault(last >= grid.batch_size, Fault.SAMPLE, op, last, grid.batch_size))
+            kept &= batch < grid.batch_size
+    return (coords, batch, kept), first_fault(*faults)
+
+
+def _screen_coords(op: str, coords: Array, valid: Array, grid: Grid) -> tuple[Array, list[Status]]:
     low, high = xla.box(coords, valid)
     if grid.spatial_shape is None:
         floor, ceiling = np.int32(-MAX_COORD), np.full(len(grid.scale), MAX_COORD, np.int32)
@@ -69,15 +86,7 @@ def screen(op: str, cells: Cells, grid: Grid) -> tuple[tuple[Array, Array, Array
             fault(outside.any() & fits_reversed, Fault.REVERSED, op, *values),
             fault(outside.any(), Fault.OUTSIDE, op, *values),
         ]
-    kept = valid & jnp.all((coords >= floor) & (coords <= ceiling), axis=1)
-    if cells.batch is not None:
-        (first,), (last,) = xla.box(batch[:, None], valid)
-        faults.append(fault(first < 0, Fault.NEGATIVE_SAMPLE, op, first))
-        kept &= batch >= 0
-        if grid.batch_size is not None:
-            faults.append(fault(last >= grid.batch_size, Fault.SAMPLE, op, last, grid.batch_size))
-            kept &= batch < grid.batch_size
-    return (coords, batch, kept), first_fault(*faults)
+    return valid & jnp.all((coords >= floor) & (coords <= ceiling), axis=1), faults
 
 
 def merge(

@@ -159,6 +159,11 @@ def fault(failed: ArrayLike, kind: Fault, op: str, *values: ArrayLike) -> Status
     return Status(jnp.where(failed, jnp.pad(record, (0, STATUS_SIZE - len(fields))), 0))
 
 
+def no_fault() -> Status:
+    """A status that holds none."""
+    return Status(jnp.zeros(STATUS_SIZE, jnp.int32))
+
+
 @jax.jit
 def first_fault(*statuses: Status) -> Status:
     """The first of ``statuses`` that holds a fault."""

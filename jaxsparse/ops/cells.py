@@ -14,7 +14,7 @@ from jaxsparse._arguments import AnyArray, Ints
 from jaxsparse._grid import grid_shape
 from jaxsparse._limits import NOT_FINITE, SATURATED
 from jaxsparse._merge import Cells
-from jaxsparse._status import Fault, Status, fault
+from jaxsparse._status import Fault, Status, fault, no_fault
 from jaxsparse.backends import xla
 
 
@@ -89,6 +89,10 @@ def _cells(
     size, low = np.array(lattice.size, dtype), np.array(lattice.low, dtype)
     (coords,) = primitives.locate(points, np.stack([low, size]))
     valid = lattice._holds(coords) if mask is None else lattice._holds(coords) & mask
+    if lattice.shape is not None:
+        corners = np.abs([low, low + size * (np.array(lattice.shape, dtype) + 1)])
+        if np.all(4 * np.spacing(corners) <= size):  # fine enough for any point inside
+            return coords, valid, no_fault()
     reach = jnp.maximum(xla.box(jnp.abs(points), valid)[1], 0)
     coarse = 4 * jnp.spacing(reach) > size
     axis = jnp.argmax(coarse)

@@ -164,7 +164,7 @@ def _assign(
     cells: Cells, earlier: list[Status], *, grid: Grid, max_points: int, max_voxels: int
 ) -> tuple[Sites, Array, Array, Array, Array]:
     """The sites, the point in each slot, the filled slots, and the dropped points and voxels."""
-    operands, outside = screen(_OP, cells, grid)
+    operands, outside = screen(_OP, cells, grid, inside=True)
     coords, batch, slots, sizes, info = primitives.hard_voxelize(
         *operands,
         capacity=grid.seeds,

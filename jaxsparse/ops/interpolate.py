@@ -13,10 +13,10 @@ from jax import Array, lax
 from jaxsparse import _arguments, primitives
 from jaxsparse._arguments import AnyArray
 from jaxsparse._grid import Grid, Scale
-from jaxsparse._limits import MISSING, SATURATED, STATUS_SIZE
+from jaxsparse._limits import MISSING, SATURATED
 from jaxsparse._merge import Cells, merge, samples
 from jaxsparse._sites import Sites, arrays, inheriting
-from jaxsparse._status import Status, first_fault, poisoned
+from jaxsparse._status import Status, first_fault, no_fault, poisoned
 from jaxsparse._tables import find_rows
 from jaxsparse._tensor import Data, SparseTensor, require_sites, require_tensor
 from jaxsparse.backends import xla
@@ -131,11 +131,8 @@ class _Corners(NamedTuple):
         # The whole cells come off before JAX narrows the rest.
         with np.errstate(invalid="ignore", over="ignore"):
             centred = _centred(np, np.nan_to_num(points), lattice.low, size)
-        cells, no_fault = (
-            np.floor(centred).astype(np.int32),
-            Status(jnp.zeros(STATUS_SIZE, jnp.int32)),
-        )
-        return _corners(given._replace(coords=cells), centred - cells, no_fault)
+        cells = np.floor(centred).astype(np.int32)
+        return _corners(given._replace(coords=cells), centred - cells, no_fault())
 
     def inside(self, shape: tuple[int, ...]) -> Cells:
         coords, batch, valid = self.cells.filled()

@@ -4,8 +4,11 @@
 namespace jaxsparse::cpu {
 namespace {
 
-template <class S>
-void SumRange(const SegmentSumArgs a, int64_t begin, int64_t end, Sum<S>* sums) {
+constexpr int kNarrow = 8;  // channels
+
+// `add(sum, value)` adds one row.
+template <class S, class Add>
+void SumRange(const SegmentSumArgs a, int64_t begin, int64_t end, Sum<S>* sums, const Add add) {
   constexpr int64_t kBatch = 512;
   const int64_t channels = a.channels;
   std::memset(sums + begin * channels, 0, (end - begin) * channels * sizeof *sums);
@@ -17,22 +20,42 @@ void SumRange(const SegmentSumArgs a, int64_t begin, int64_t end, Sum<S>* sums) 
       size += (begin <= a.rows[i]) & (a.rows[i] < end);
     }
     for (int64_t i = 0; i < size; ++i) {
-      const S* const value = static_cast<const S*>(a.values) + own[i] * channels;
-      Sum<S>* const sum = sums + a.rows[own[i]] * channels;
-      ForVectors<Sum<S>>(channels, [=](int64_t c, auto lanes) {
-        if constexpr (std::is_same_v<decltype(lanes), Part> && std::is_same_v<S, Sum<S>>) {
-          // The next input often has the same row, and a load must wait long for a masked store.
-          using Four = Vector<S, 4 * sizeof(S)>;
-          for (; c + 4 <= channels; c += 4) {
-            StoreBits(sum + c, LoadBits<Four>(sum + c) + LoadBits<Four>(value + c));
-          }
-          for (; c < channels; ++c) sum[c] += value[c];
-        } else {
-          Store(sum + c, Load(sum + c, lanes) + Load(value + c, lanes), lanes);
-        }
+      add(sums + a.rows[own[i]] * channels, static_cast<const S*>(a.values) + own[i] * channels);
+    }
+  }
+}
+
+// The next input often has the same row, and a load must wait long for a masked store. So the end
+// of a row goes in smaller pieces.
+template <class T>
+JAXSPARSE_INLINE void AddPieces(T* sum, const T* value, int64_t size) {
+  using Four = Vector<T, 4 * sizeof(T)>;
+  int64_t c = 0;
+  for (; c + 4 <= size; c += 4)
+    StoreBits(sum + c, LoadBits<Four>(sum + c) + LoadBits<Four>(value + c));
+  for (; c < size; ++c) sum[c] += value[c];
+}
+
+template <class S>
+void SumRange(const SegmentSumArgs& a, int64_t begin, int64_t end, Sum<S>* sums) {
+  if constexpr (std::is_same_v<S, float>) {
+    if (a.channels <= kNarrow) {
+      return WithConstant<kNarrow>(a.channels, [&](auto channels) {
+        SumRange<S>(a, begin, end, sums, [](S* sum, const S* value) {
+          AddPieces(sum, value, decltype(channels)::value);
+        });
       });
     }
   }
+  SumRange<S>(a, begin, end, sums, [channels = a.channels](Sum<S>* sum, const S* value) {
+    ForVectors<Sum<S>>(channels, [=](int64_t c, auto lanes) {
+      if constexpr (std::is_same_v<decltype(lanes), Part> && std::is_same_v<S, Sum<S>>) {
+        AddPieces(sum + c, value + c, lanes.lanes);
+      } else {
+        Store(sum + c, Load(sum + c, lanes) + Load(value + c, lanes), lanes);
+      }
+    });
+  });
 }
 
 }  // namespace
