@@ -68,6 +68,11 @@ def _require_adjoint(layer: Layer, cases: dict[str, Case], operands: list[jax.Ar
     require_close(f"gradients of {layer}", others, [first, first], 1e-3)
 
 
+def _laps(layer: Layer, settings: Settings) -> int:
+    """A short call can fall wholly within a slow spell of the machine, so it gets more turns."""
+    return settings.rounds * (5 if layer.channels <= 64 else 2)
+
+
 def measure(settings: Settings) -> Iterator[Row]:
     """Warm layers: share of the limit, in the slowest of the three passes"""
     rates = {"matmul": matmul(), "copy": in_place(jnp.negative, normal(_COPY_FLOATS))}
@@ -78,7 +83,7 @@ def measure(settings: Settings) -> Iterator[Row]:
             cases = {name: in_place(run, pairs, *operands) for name, run in _PASSES.items()}
             _require_adjoint(layer, cases, operands)
             timers = {name: case.seconds for name, case in (cases | rates).items()}
-            seconds = race(timers, 2 * settings.rounds)
+            seconds = race(timers, _laps(layer, settings))
             flop_rate = MATMUL_FLOP / seconds.pop("matmul")
             byte_rate = 8 * _COPY_FLOATS / seconds.pop("copy")
             rows = int(pairs.inputs.count + pairs.outputs.count)
@@ -103,7 +108,7 @@ def measure_halves(settings: Settings) -> Iterator[Row]:
         for (dtype, name), case in cases.items():
             wanted = cases["float32", name].result()
             require_close(f"{dtype} {name} of {layer}", [case.result()], [wanted], 1e-2)
-        passes = race({key: case.seconds for key, case in cases.items()}, 2 * settings.rounds)
+        passes = race({key: case.seconds for key, case in cases.items()}, _laps(layer, settings))
         seconds = {dtype: sum(passes[dtype, name] for name in _PASSES) for dtype, _ in cases}
         figure = seconds["float32"] / max(seconds["bfloat16"], seconds["float16"])
         yield Row(scene.name, str(layer), milliseconds(seconds), figure, at_least=1)

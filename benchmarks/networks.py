@@ -1,6 +1,7 @@
 """MinkUNet18 from unsorted coordinates: beside the peers, and as cores and capacity change."""
 
 import contextlib
+import functools
 import sys
 import time
 from collections.abc import Iterator
@@ -113,7 +114,8 @@ def _second_core(scene: Scene, mode: str, settings: Settings) -> Row:
             for cores in (1, 2):
                 process = stack.enter_context(worker(cores=cores))
                 process.call(*call)
-                timers[name, cores] = process.seconds
+                calls = 100 if name == "matmul" else 2  # about as long
+                timers[name, cores] = functools.partial(process.seconds, calls)
         seconds = race(timers, settings.rounds)
     gain = {name: seconds[name, 1] / seconds[name, 2] for name in cases}
     measured = milliseconds({"before": seconds["network", 1], "after": seconds["network", 2]})
