@@ -119,8 +119,11 @@ class KernelGradient {
     const int64_t end = count_ * (chunk + 1) / chunks_;
     for (int64_t begin = count_ * chunk / chunks_; begin < end; begin += kTileRows) {
       const S* const cotangent = static_cast<const S*>(a_.cotangent) + begin * c_.out;
+      bool fetched = false;
       const auto add = [&](int64_t tap, Pairs pairs) {
         if (c_.depthwise) return AddDepthwise(pairs, cotangent, Sums(chunk, tap));
+        if (!fetched) FetchFirstBatch(pairs, cotangent);
+        fetched = true;
         const int64_t batch = CeilDiv(pairs.size, CeilDiv(pairs.size, kBatch));
         for (int64_t first = 0; first < pairs.size; first += batch) {
           for (int64_t group = 0; group < c_.groups; ++group) {
@@ -129,6 +132,17 @@ class KernelGradient {
         }
       };
       lister.ForTaps(first_run, last_run, begin, Min(begin + kTileRows, end), add);
+    }
+  }
+
+  // No earlier batch has fetched the rows of a tile's first.
+  void FetchFirstBatch(Pairs pairs, const S* cotangent) const {
+    const S* const features = static_cast<const S*>(a_.features);
+    for (int64_t i = 0; i < kBatch; ++i) {
+      for (int64_t c = 0; c < c_.in; c += kPerLine<S>)
+        Prefetch<2>(features, pairs.from[i] * c_.in + c);
+      for (int64_t c = 0; c < c_.out; c += kPerLine<S>)
+        Prefetch<2>(cotangent, pairs.to[i] * c_.out + c);
     }
   }
 
