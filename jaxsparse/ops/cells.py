@@ -90,7 +90,8 @@ def _cells(
     (coords,) = primitives.locate(points, np.stack([low, size]))
     valid = lattice._holds(coords) if mask is None else lattice._holds(coords) & mask
     if lattice.shape is not None:
-        corners = np.abs([low, low + size * (np.array(lattice.shape, dtype) + 1)])
+        high = np.add(lattice.low, np.multiply(lattice.size, np.add(lattice.shape, 1)))
+        corners = np.abs(np.array([low, high], dtype))
         if np.all(4 * np.spacing(corners) <= size):  # fine enough for any point inside
             return coords, valid, no_fault()
     reach = jnp.maximum(xla.box(jnp.abs(points), valid)[1], 0)
