@@ -170,9 +170,9 @@ struct AffineSumsArgs : RowsShape {
 struct AffineGradArgs : RowsShape {
   const void* cotangent;
   const void* x;
-  const void* gate;   // the output of ReLU, or null
-  const void* terms;  // [4, channels]: mean, gain, slope, shift
-  void* out;          // on the CPU, the cotangent's own buffer
+  const void* gate;    // the output of ReLU, or null
+  const void* terms;   // [4, channels]: mean, gain, slope, shift
+  void* out;           // on the CPU, the cotangent's own buffer
   void* residual_out;  // or null
 };
 
