@@ -30,5 +30,6 @@ check() (
 # The wheel was built from the sdist, CUDA and all. The other two show a build without nvcc.
 check wheel "file://$wheel" "$(command -v nvcc > /dev/null && echo True || echo False)"
 check sdist "file://$(echo "$root"/dist/*.tar.gz)" False -Ccmake.define.CMAKE_CUDA_COMPILER=NOTFOUND
-check git "git+file://$root" False -Ccmake.define.CMAKE_CUDA_COMPILER=NOTFOUND
+# An older pip refuses a git URL that has no host.
+check git "git+file://localhost$root" False -Ccmake.define.CMAKE_CUDA_COMPILER=NOTFOUND
 echo "The wheel, the sdist and the git URL each run the demo."
