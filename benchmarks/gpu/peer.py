@@ -3,6 +3,7 @@
 import functools
 import importlib
 import os
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,10 @@ def load(package: str) -> str:
         if REHEARSAL:  # Triton's interpreter cannot time candidates
             tune = triton.autotune
             triton.autotune = lambda configs, **kwargs: tune(configs[:1], **kwargs)
+            # The peer reaches its kernels only if the CPU passes for a card.
+            card = types.SimpleNamespace(multi_processor_count=1)
+            torch.Tensor.is_cuda = property(lambda _: True)
+            torch.cpu.get_device_properties = lambda _: card
     sp = importlib.import_module(f"{package}.pytorch")
     if REHEARSAL:  # spconv's backward pass asks for a stream even on the CPU
         sp.ops.get_current_stream = lambda: 0
